@@ -1,0 +1,3 @@
+//! The `vm-pmu` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! A performance monitoring unit for KVM guests, in userspace.
