@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A stopped vCPU.
+
+use super::{Linear, Paging, Physical};
+use crate::sample::{Registers, Ring};
+
+/// A descriptor table, in linear memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub(crate) base: u64,
+    pub(crate) limit: u32,
+}
+
+/// The registers that decide what the next instruction does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cpu {
+    pub(crate) registers: Registers,
+    pub(crate) rip: u64,
+    pub(crate) ring: Ring,
+    /// 16, 32 or 64.
+    pub(crate) bitness: u32,
+    pub(crate) cs_base: u64,
+    pub(crate) fs_base: u64,
+    pub(crate) gs_base: u64,
+    pub(crate) paging: Paging,
+    pub(crate) idt: Table,
+    pub(crate) gdt: Table,
+    pub(crate) ldt: Table,
+}
+
+impl Cpu {
+    /// The linear address of the next instruction.
+    pub(crate) fn pc(&self) -> u64 {
+        self.cs_base.wrapping_add(self.rip)
+    }
+}
+
+/// A stopped vCPU. Only `cpu` and `physical` are free of system calls.
+pub(crate) trait Vcpu {
+    fn cpu(&self) -> &Cpu;
+
+    fn physical(&self) -> &dyn Physical;
+
+    /// An MSR that the hypervisor keeps.
+    fn msr(&self, index: u32) -> Option<u64>;
+
+    fn xmm(&self) -> Option<[u128; 16]>;
+
+    /// The guest's time-stamp counter.
+    fn tsc(&self) -> Option<u64>;
+
+    /// Memory through the current page tables.
+    fn linear(&self) -> Linear<'_> {
+        Linear::new(self.physical(), self.cpu().paging)
+    }
+}

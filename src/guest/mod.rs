@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The guest as the device sees it: a stopped vCPU, and memory through its page tables.
+
+#![forbid(unsafe_code)]
+
+mod cpu;
+#[cfg(test)]
+pub(crate) mod fake;
+mod paging;
+mod tables;
+
+pub(crate) use cpu::{Cpu, Table, Vcpu};
+pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};
+pub(crate) use tables::{Descriptor, Frame};

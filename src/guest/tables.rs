@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Descriptor tables and interrupt frames in long mode (Intel SDM, volume 3A, chapters 3 and 7).
+
+use super::{Cpu, Linear, Table};
+use crate::sample::Ring;
+use crate::spec::x86::RSP;
+
+const PRESENT: u64 = 1 << 47;
+
+impl Table {
+    fn entry<const N: usize>(self, memory: &Linear, offset: u32) -> Option<[u64; N]> {
+        if offset + N as u32 * 8 - 1 > self.limit {
+            return None;
+        }
+        let entry = memory
+            .read_words(self.base.wrapping_add(offset.into()))
+            .ok()?;
+        (entry[0] & PRESENT != 0).then_some(entry)
+    }
+}
+
+/// A code or data segment's descriptor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Descriptor(u64);
+
+impl Descriptor {
+    /// `len` bits, from bit `first` up.
+    pub(crate) fn field(self, first: u32, len: u32) -> u8 {
+        (self.0 >> first & ((1 << len) - 1)) as u8
+    }
+
+    pub(crate) fn base(self) -> u64 {
+        self.0 >> 16 & 0xff_ffff | self.0 >> 56 << 24
+    }
+
+    /// In bytes.
+    pub(crate) fn limit(self) -> u32 {
+        let limit = (self.0 & 0xffff | self.0 >> 32 & 0xf_0000) as u32;
+        match self.field(55, 1) {
+            0 => limit,
+            _ => limit << 12 | 0xfff,
+        }
+    }
+
+    /// The operand size of code in this segment.
+    pub(crate) fn bitness(self) -> u32 {
+        match self.field(53, 2) {
+            0 => 16,
+            2 => 32,
+            _ => 64,
+        }
+    }
+}
+
+/// What an interrupt pushes, and IRETQ pops.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Frame {
+    pub(crate) rip: u64,
+    pub(crate) cs: u16,
+    pub(crate) rflags: u64,
+    pub(crate) rsp: u64,
+    pub(crate) ss: u16,
+}
+
+impl Frame {
+    pub(crate) fn at(memory: &Linear, address: u64) -> Option<Self> {
+        let [rip, cs, rflags, rsp, ss] = memory.read_words(address).ok()?;
+        Some(Self {
+            rip,
+            cs: cs as u16,
+            rflags,
+            rsp,
+            ss: ss as u16,
+        })
+    }
+
+    /// The frame of `cpu`, which is at the entry of a fault that pushes an error code.
+    pub(crate) fn of_fault(memory: &Linear, cpu: &Cpu) -> Option<Self> {
+        Self::at(memory, cpu.registers.general[RSP].wrapping_add(8))
+    }
+}
+
+impl Cpu {
+    /// The entry point of the guest's handler for `vector`.
+    pub(crate) fn handler(&self, memory: &Linear, vector: u8) -> Option<u64> {
+        let [low, high] = self.idt.entry(memory, u32::from(vector) * 16)?;
+        Some(low & 0xffff | low >> 48 << 16 | high << 32)
+    }
+
+    pub(crate) fn descriptor(&self, memory: &Linear, selector: u16) -> Option<Descriptor> {
+        let table = if selector & 4 == 0 {
+            self.gdt
+        } else {
+            self.ldt
+        };
+        let [entry] = table.entry(memory, u32::from(selector & !7))?;
+        Some(Descriptor(entry))
+    }
+
+    /// The state after a return through `frame`.
+    pub(crate) fn after_return(&self, memory: &Linear, frame: &Frame) -> Option<Self> {
+        let code = self.descriptor(memory, frame.cs)?;
+        let mut cpu = Self {
+            rip: frame.rip,
+            ring: Ring::of_selector(frame.cs),
+            bitness: code.bitness(),
+            cs_base: if code.bitness() == 64 { 0 } else { code.base() },
+            ..*self
+        };
+        cpu.registers.rflags = frame.rflags;
+        cpu.registers.general[RSP] = frame.rsp;
+        Some(cpu)
+    }
+}

@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The parts of the x86-64 architecture that are not the PMU's (Intel SDM, volume 3A).
+
+pub(crate) const PAGE_SIZE: u64 = 4096;
+pub(crate) const MAX_INSTRUCTION_LEN: usize = 15;
+
+pub(crate) const CR0_WP: u64 = 1 << 16;
+pub(crate) const CR4_PCE: u64 = 1 << 8;
+pub(crate) const CR4_LA57: u64 = 1 << 12;
+pub(crate) const EFER_LMA: u64 = 1 << 10;
+
+pub(crate) const RFLAGS_CF: u64 = 1 << 0;
+pub(crate) const RFLAGS_PF: u64 = 1 << 2;
+pub(crate) const RFLAGS_ZF: u64 = 1 << 6;
+pub(crate) const RFLAGS_SF: u64 = 1 << 7;
+pub(crate) const RFLAGS_TF: u64 = 1 << 8;
+pub(crate) const RFLAGS_OF: u64 = 1 << 11;
+pub(crate) const RFLAGS_RF: u64 = 1 << 16;
+
+pub(crate) const PTE_PRESENT: u64 = 1 << 0;
+pub(crate) const PTE_WRITABLE: u64 = 1 << 1;
+pub(crate) const PTE_USER: u64 = 1 << 2;
+pub(crate) const PTE_LARGE: u64 = 1 << 7;
+pub(crate) const PTE_NO_EXECUTE: u64 = 1 << 63;
+pub(crate) const PTE_ADDRESS: u64 = 0x000f_ffff_ffff_f000;
+
+pub(crate) const VECTOR_DB: u8 = 1;
+pub(crate) const VECTOR_BP: u8 = 3;
+pub(crate) const VECTOR_OF: u8 = 4;
+pub(crate) const VECTOR_UD: u8 = 6;
+pub(crate) const VECTOR_GP: u8 = 13;
+pub(crate) const VECTOR_PF: u8 = 14;
+
+pub(crate) const MSR_SYSENTER_EIP: u32 = 0x176;
+pub(crate) const MSR_LSTAR: u32 = 0xc000_0082;
+pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
+
+// General registers, by their number in instruction encodings.
+pub(crate) const RAX: usize = 0;
+pub(crate) const RCX: usize = 1;
+pub(crate) const RDX: usize = 2;
+pub(crate) const RSP: usize = 4;
+pub(crate) const R11: usize = 11;
