@@ -1,3 +1,52 @@
-//! The `vm-pmu` command.
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-fn main() {}
+//! The `vm-pmu` command: boots a Linux guest whose PMU lives in userspace, and runs a command in it.
+
+mod agent;
+mod args;
+mod assets;
+mod channel;
+mod console;
+mod emulated;
+mod exit;
+mod host;
+mod image;
+mod kernel_args;
+mod pmu;
+mod run;
+mod vmm;
+
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::args::{Cli, Subcommand};
+
+/// The environment variable that filters log lines, in `env_logger`'s syntax.
+const LOG_VARIABLE: &str = "VM_PMU_LOG";
+
+fn main() -> ExitCode {
+    if agent::is_init() {
+        agent::main();
+    }
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or(LOG_VARIABLE, "info"))
+        .format(|out, record| writeln!(out, "vm-pmu: {}", record.args()))
+        .init();
+    ExitCode::from(dispatch(Cli::parse()).unwrap_or_else(|error| exit::report(&error)))
+}
+
+/// Runs a subcommand and returns its exit status.
+fn dispatch(cli: Cli) -> Result<u8> {
+    match cli.subcommand {
+        Subcommand::Run(args) => run::run(args),
+        Subcommand::Emulate(args) => emulated::emulate(&args),
+        Subcommand::Perf { assets, args } => {
+            let error = assets.perf()?.command().args(args).exec();
+            Err(error).context("cannot start perf")
+        }
+        Subcommand::Boot { config } => run::boot(&config),
+    }
+}

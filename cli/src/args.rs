@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser};
+
+use crate::assets::Assets;
+use crate::host::HostArgs;
+use crate::pmu::PmuOptions;
+
+/// One mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+/// Runs perf in a KVM guest whose PMU lives in userspace.
+#[derive(Debug, Parser)]
+#[command(name = "vm-pmu", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub subcommand: Subcommand,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Subcommand {
+    /// Boot a guest, run CMD in it and exit with its status
+    #[command(after_help = STATUS_HELP)]
+    Run(RunArgs),
+    /// Run CMD in the emulated host, which has /dev/kvm and vm-pmu
+    ///
+    /// CMD runs as root. `su user -c CMD` runs it as an ordinary user in group kvm.
+    #[command(after_help = STATUS_HELP)]
+    Emulate(MachineArgs),
+    /// Run the guest's perf here, for instance on a perf.data that --out brought back
+    Perf {
+        #[command(flatten)]
+        assets: Assets,
+        /// Arguments for perf
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// The half of `run` that runs in the emulated host
+    #[command(hide = true)]
+    Boot { config: String },
+}
+
+const STATUS_HELP: &str = "The exit status is CMD's, or 124 after a timeout, 125 if vm-pmu or the \
+    machine failed, 126 if CMD cannot be executed and 127 if it does not exist.";
+
+#[derive(Debug, Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub pmu: PmuOptions,
+    /// Write the PMU's totals to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+    /// Keep the kernel's default sysctls, under which slow samples make it throttle perf
+    #[arg(long)]
+    pub default_sysctls: bool,
+    #[command(flatten)]
+    pub host: HostArgs,
+    #[command(flatten)]
+    pub machine: MachineArgs,
+}
+
+/// What `run` and `emulate` have in common.
+#[derive(Debug, Args)]
+pub struct MachineArgs {
+    /// Put a file or folder, with the libraries it needs, at the same path inside (repeatable)
+    #[arg(long, value_name = "PATH")]
+    pub copy: Vec<PathBuf>,
+    /// Receive the files that CMD leaves in its working folder
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Number of CPUs
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
+    pub cpus: u8,
+    /// Memory, such as 512M or 2G [default: room for the files, plus 512M (run) or 2G (emulate)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    pub memory: Option<u64>,
+    /// Stop the machine this long after it starts to boot
+    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
+    pub timeout: Option<Duration>,
+    /// Add to the kernel's command line (repeatable)
+    #[arg(long, value_name = "ARGS")]
+    pub append: Vec<String>,
+    /// Show the kernel's console on standard error
+    #[arg(long)]
+    pub console: bool,
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub assets: Assets,
+}
+
+impl MachineArgs {
+    /// The memory of a machine whose initramfs has `image` bytes. The default leaves `spare` bytes.
+    pub fn memory_for(&self, image: u64, spare: u64) -> Result<u64> {
+        let least = least_memory(image);
+        let memory = self.memory.unwrap_or(least + spare);
+        ensure!(
+            memory >= least,
+            "the kernel and {}M of files need --memory {}M or more",
+            image / MIB,
+            least / MIB
+        );
+        Ok(memory)
+    }
+}
+
+/// The memory that Linux needs to unpack an initramfs of `image` bytes. It holds the archive and
+/// the files at once, and lets the files fill half of what the archive leaves.
+pub fn least_memory(image: u64) -> u64 {
+    (3 * image + 160 * MIB).next_multiple_of(2 * MIB)
+}
+
+fn parse_memory(text: &str) -> Result<u64> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text)?;
+    ensure!(
+        (MIB..=1 << 40).contains(&bytes),
+        "expected a size with a unit, such as 512M or 2G, of at most 1T"
+    );
+    Ok(bytes.next_multiple_of(2 * MIB))
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    let seconds: f64 = text.parse()?;
+    ensure!(
+        (1e-3..=1e9).contains(&seconds),
+        "expected from 0.001 to 1000000000 seconds"
+    );
+    Ok(Duration::from_secs_f64(seconds))
+}

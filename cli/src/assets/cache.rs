@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The cache folder. An entry is complete or absent, whatever interrupts or races its maker.
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// A folder of entries that are made once.
+pub struct Cache(PathBuf);
+
+impl Cache {
+    /// `$VM_PMU_CACHE`, or `vm-pmu` in the XDG cache folder.
+    pub fn locate() -> Result<Self> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let dir = variable("VM_PMU_CACHE")
+            .map(PathBuf::from)
+            .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("vm-pmu")))
+            .or_else(|| Some(env::home_dir()?.join(".cache/vm-pmu")))
+            .context("there is no home folder; set VM_PMU_CACHE")?;
+        Ok(Self(path::absolute(dir)?))
+    }
+
+    /// Where the entry `name` is or will be.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// Returns the entry `name`. If it is absent, `make` first creates a file or folder at the
+    /// path that it is given. `make` holds the cache's lock, so it must not ask for an entry.
+    pub fn entry(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let entry = self.path(name);
+        if entry.exists() {
+            return Ok(entry);
+        }
+        let _lock = self
+            .lock()
+            .with_context(|| format!("cannot write to the cache {}", self.0.display()))?;
+        if !entry.exists() {
+            let partial = self.path("partial");
+            if partial.exists() {
+                fs::remove_dir_all(&partial)?;
+            }
+            fs::create_dir(&partial)?;
+            // The name is new each time, in case a killed maker left a child that still writes.
+            let scratch = tempfile::tempdir_in(partial)?;
+            let draft = scratch.path().join("entry");
+            make(&draft)?;
+            rustix::fs::syncfs(File::open(&draft)?)?;
+            fs::rename(draft, &entry)?;
+        }
+        Ok(entry)
+    }
+
+    fn lock(&self) -> Result<File> {
+        fs::create_dir_all(&self.0)?;
+        let file = File::create(self.path("lock"))?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                log::info!("waiting for another vm-pmu to fill the cache");
+                file.lock()?;
+            }
+            result => result?,
+        }
+        Ok(file)
+    }
+}

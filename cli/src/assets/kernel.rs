@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Unpacks kernels and modules once, because an emulated CPU takes seconds to do it at each boot.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache::Cache;
+use super::tool::Tool;
+use crate::image::needs::is_elf;
+
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+
+/// Compression formats by their first bytes.
+const DECOMPRESSORS: [(&[u8], Tool); 7] = [
+    (b"\x28\xb5\x2f\xfd", Tool::any_version("zstd", "zstd")),
+    (b"\xfd7zXZ", Tool::any_version("xz", "xz-utils")),
+    (b"\x5d\0\0", Tool::any_version("xz", "xz-utils")),
+    (GZIP_MAGIC, Tool::any_version("gzip", "gzip")),
+    (b"\x02\x21\x4c\x18", Tool::any_version("lz4", "lz4")),
+    (b"BZh", Tool::any_version("bzip2", "bzip2")),
+    (b"\x89LZO", Tool::any_version("lzop", "lzop")),
+];
+
+/// KVM's modules in loading order. A kernel may have any of them built in, or not need it.
+const KVM_MODULES: [&str; 4] = [
+    "virt/lib/irqbypass",
+    "drivers/crypto/ccp/ccp",
+    "arch/x86/kvm/kvm",
+    "arch/x86/kvm/kvm-amd",
+];
+
+/// A kernel for the emulated host, uncompressed.
+pub struct HostKernel {
+    pub vmlinux: PathBuf,
+    pub modules: Vec<PathBuf>,
+}
+
+impl HostKernel {
+    /// Takes `ROOT/boot/vmlinuz-V`, with whatever of KVM is in `ROOT/lib/modules/V`.
+    pub fn beside(image: &Path) -> Result<Self> {
+        let vmlinux = vmlinux(image)?;
+        let image = fs::canonicalize(image)?;
+        let root = image.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let name = image.file_name().unwrap_or_default().to_string_lossy();
+        let version = name.split_once('-').unwrap_or_default().1;
+
+        let mut modules = Vec::new();
+        for module in KVM_MODULES {
+            let mut candidates = ["lib", "usr/lib"].into_iter().flat_map(|lib| {
+                ["", ".xz", ".zst", ".gz"].map(|suffix| {
+                    root.join(format!(
+                        "{lib}/modules/{version}/kernel/{module}.ko{suffix}"
+                    ))
+                })
+            });
+            if let Some(file) = candidates.find(|file| file.exists()) {
+                modules.push(uncompressed(&file, |bytes| Some(bytes))?);
+            }
+        }
+        Ok(Self { vmlinux, modules })
+    }
+}
+
+/// The bzImage in an unpacked kernel package.
+pub fn image_in(root: &Path) -> Result<PathBuf> {
+    fs::read_dir(root.join("boot"))?
+        .flatten()
+        .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vmlinuz"))
+        .map(|entry| entry.path())
+        .with_context(|| format!("{} lacks a kernel; delete it", root.display()))
+}
+
+/// Returns `image` if it is a vmlinux, and the vmlinux within it if it is a bzImage.
+pub fn vmlinux(image: &Path) -> Result<PathBuf> {
+    uncompressed(image, bzimage_payload)
+        .with_context(|| format!("cannot use the kernel {}", image.display()))
+}
+
+/// Returns `file` if it is ELF, or else a cached copy of its `payload`, decompressed.
+fn uncompressed(file: &Path, payload: fn(&[u8]) -> Option<&[u8]>) -> Result<PathBuf> {
+    let metadata = File::open(file)?.metadata()?;
+    ensure!(metadata.is_file(), "it is not a file");
+    if is_elf(file) {
+        return Ok(file.to_owned());
+    }
+    let mut key = DefaultHasher::new();
+    (
+        fs::canonicalize(file)?,
+        metadata.len(),
+        metadata.modified()?,
+    )
+        .hash(&mut key);
+    (metadata.ctime(), metadata.ctime_nsec()).hash(&mut key);
+    let name = format!("elf-{:016x}", key.finish());
+    let cache = Cache::locate()?;
+    if cache.path(&name).exists() {
+        return Ok(cache.path(&name));
+    }
+
+    let bytes = fs::read(file)?;
+    let payload = payload(&bytes).context("it is neither a bzImage nor a vmlinux")?;
+    let (_, tool) = DECOMPRESSORS
+        .iter()
+        .find(|(magic, _)| payload.starts_with(magic))
+        .context("its compression is unknown")?;
+    let program = tool.find();
+    let program = program.with_context(|| format!("install {} to unpack it", tool.name))?;
+    cache.entry(&name, |draft| {
+        let mut input = tempfile::tempfile_in(cache.path(""))?;
+        input.write_all(payload)?;
+        input.rewind()?;
+        let mut command = program.command();
+        command.arg("-dc").stdin(input).stdout(File::create(draft)?);
+        let unpacked = command.status()?.success() && is_elf(draft);
+        ensure!(unpacked, "{} could not unpack it", tool.name);
+        Ok(())
+    })
+}
+
+/// The compressed vmlinux in a bzImage. See "The Linux/x86 Boot Protocol".
+fn bzimage_payload(image: &[u8]) -> Option<&[u8]> {
+    const SETUP_SECTS: usize = 0x1f1;
+    const HEADER: usize = 0x202;
+    const PAYLOAD_OFFSET: usize = 0x248;
+    const PAYLOAD_LENGTH: usize = 0x24c;
+
+    let word = |at: usize| image.get(at..)?.first_chunk::<4>();
+    let number = |at| Some(u32::from_le_bytes(*word(at)?) as usize);
+    word(HEADER).filter(|&magic| magic == b"HdrS")?;
+    let start = (usize::from(image[SETUP_SECTS]) + 1) * 512 + number(PAYLOAD_OFFSET)?;
+    let payload = image.get(start..start + number(PAYLOAD_LENGTH)?)?;
+    // The last four bytes give the unpacked size. Only in gzip are they part of the stream.
+    if payload.starts_with(GZIP_MAGIC) {
+        return Some(payload);
+    }
+    Some(payload.split_last_chunk::<4>()?.0)
+}

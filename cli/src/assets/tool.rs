@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Finds a program and runs it with the libraries that were fetched beside it.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::apt::Package;
+use crate::image::needs::is_elf;
+
+/// A program that we need, and where Debian has it.
+pub struct Tool {
+    pub name: &'static str,
+    /// The least major and minor version that `--version` may print.
+    pub least_version: Option<(u32, u32)>,
+    pub package: Package,
+}
+
+impl Tool {
+    pub const fn any_version(name: &'static str, package: &'static str) -> Self {
+        Self {
+            name,
+            least_version: None,
+            package: Package::new(package),
+        }
+    }
+
+    /// The file that the user `named` with `option`, or else the result of [`Self::find`].
+    pub fn named_or_found(&self, named: Option<&Path>, option: &str) -> Result<Program> {
+        let Some(path) = named else {
+            let version = self.least_version;
+            let version = version.map(|(major, minor)| format!(" {major}.{minor} or later"));
+            let (name, version) = (self.name, version.unwrap_or_default());
+            let cure = || format!("install {name}{version}, or name it with {option}");
+            return self.find().with_context(cure);
+        };
+        let path =
+            fs::canonicalize(path).with_context(|| format!("{option} {}", path.display()))?;
+        Ok(Program { path, root: None })
+    }
+
+    /// Looks in the cache, then on `PATH`, and fetches the package as a last resort.
+    pub fn find(&self) -> Result<Program> {
+        if self.package.cached().is_none()
+            && let Some(path) = self.installed()
+        {
+            return Ok(Program { path, root: None });
+        }
+        let root = self.package.fetch()?;
+        let path = ["usr/bin", "bin"]
+            .map(|dir| root.join(dir).join(self.name))
+            .into_iter()
+            .find(|path| path.exists())
+            .with_context(|| format!("{} lacks {}; delete it", root.display(), self.name))?;
+        let root = Some(root);
+        Ok(Program { path, root })
+    }
+
+    fn installed(&self) -> Option<PathBuf> {
+        // Some systems wrap perf in a script, which would not work in a guest.
+        let path = which::which(self.name).ok().filter(|path| is_elf(path))?;
+        if let Some(least) = self.least_version {
+            let banner = output_of(Command::new(&path).arg("--version")).ok()?;
+            parse_version(&banner).filter(|&version| version >= least)?;
+        }
+        Some(path)
+    }
+}
+
+/// An executable file.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub path: PathBuf,
+    /// The folder that its packages were unpacked in, if it is not installed.
+    pub root: Option<PathBuf>,
+}
+
+impl Program {
+    /// A command that runs the program on this machine.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.path);
+        self.lend_libraries(&mut command);
+        command
+    }
+
+    /// Lets `command` find the libraries that came with the program.
+    pub fn lend_libraries(&self, command: &mut Command) {
+        let Some(root) = &self.root else { return };
+        let dirs = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|dir| root.join(dir));
+        // A path with a colon cannot be listed. The loader then names the library that it lacks.
+        if let Ok(dirs) = env::join_paths(dirs) {
+            command.env("LD_LIBRARY_PATH", dirs);
+        }
+    }
+}
+
+/// Runs `command` and returns what it printed, or an error with its complaint.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot start {name}"))?;
+    ensure!(
+        output.status.success(),
+        "{name} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+fn parse_version(banner: &str) -> Option<(u32, u32)> {
+    let (_, version) = banner.split_once("version ")?;
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}

@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The emulated host: Linux with stock kvm-amd on QEMU's emulated CPU, for machines without KVM.
+
+mod qemu;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use self::qemu::Machine;
+use crate::agent::{Job, Role};
+use crate::args::{MIB, MachineArgs, least_memory};
+use crate::assets::Assets;
+use crate::channel::{Decoder, Kind, Receiver, Sink};
+use crate::image::{self, Image};
+
+/// Where `emulate` has the guest's kernel.
+const GUEST_KERNEL: &str = "/boot/vmlinux";
+/// How much longer than its guest the emulated host may run, to boot and to report.
+const EXTRA_TIME: Duration = Duration::from_secs(60);
+
+/// `vm-pmu emulate`: runs any command in the emulated host, and returns its exit status.
+pub fn emulate(args: &MachineArgs) -> Result<u8> {
+    let mut image = Image::with_perf(&args.assets)?;
+    image.add_file(GUEST_KERNEL, args.assets.guest_kernel()?);
+    for path in &args.copy {
+        image.copy(path)?;
+    }
+    let (kernel, mut job) = prepare(&args.assets, &mut image, args.command.clone())?;
+    job.send_files = args.out.is_some();
+    for (name, path) in [
+        ("VM_PMU_KERNEL", GUEST_KERNEL),
+        ("VM_PMU_PERF", image::PERF),
+        ("VM_PMU_BUSYBOX", image::BUSYBOX),
+    ] {
+        job.env.push((name.into(), path.into()));
+    }
+    let initramfs = image.pack(&job)?;
+    let machine = Machine {
+        qemu: args.assets.qemu()?,
+        kernel,
+        cpus: args.cpus,
+        memory: args.memory_for(initramfs.size(), 2048 * MIB)?,
+        initramfs,
+        timeout: args.timeout,
+        append: args.append.clone(),
+        console: args.console,
+    };
+    let mut receiver = Receiver::standard(args.out.as_deref(), None)?;
+    machine.run(&mut receiver)?;
+    receiver.finish()
+}
+
+/// Adds KVM to `image`. Returns the kernel that it belongs to, and a job that loads it.
+fn prepare(assets: &Assets, image: &mut Image, command: Vec<OsString>) -> Result<(PathBuf, Job)> {
+    let kernel = assets.host_kernel()?;
+    let mut modules = Vec::new();
+    for (index, source) in kernel.modules.iter().enumerate() {
+        let path = PathBuf::from(format!("/run/vm-pmu/modules/{index}.ko"));
+        image.add_file(&path, source);
+        modules.push(path);
+    }
+    let mut job = Job::new(Role::EmulatedHost { modules }, command);
+    job.env.push(("VM_PMU_HOST".into(), "kvm".into()));
+    Ok((kernel.vmlinux, job))
+}
+
+/// Runs a subcommand of this program in the emulated host, where its host is `kvm`.
+pub struct Rerun<'a> {
+    assets: &'a Assets,
+    image: Image,
+    files: usize,
+    cpus: u8,
+    guest_memory: u64,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Rerun<'a> {
+    pub fn new(assets: &'a Assets) -> Result<Self> {
+        Ok(Self {
+            assets,
+            image: Image::new(assets)?,
+            files: 0,
+            cpus: 1,
+            guest_memory: 0,
+            timeout: None,
+        })
+    }
+
+    /// Sizes the emulated host for a guest with these limits.
+    pub fn make_room(&mut self, cpus: u8, memory: u64, timeout: Option<Duration>) {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        self.cpus = cpus.min(cores.try_into().unwrap_or(u8::MAX));
+        self.guest_memory = memory;
+        self.timeout = timeout.map(|timeout| timeout + EXTRA_TIME);
+    }
+
+    /// Brings a file along, and returns its path inside.
+    pub fn bring(&mut self, file: &Path) -> Result<PathBuf> {
+        let metadata = File::open(file).and_then(|file| file.metadata());
+        let metadata = metadata.with_context(|| format!("cannot read {}", file.display()))?;
+        ensure!(metadata.is_file(), "{} is not a file", file.display());
+        self.files += 1;
+        // Messages about the file then still name it.
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let inside = PathBuf::from(format!("/run/vm-pmu/files/{}/{name}", self.files));
+        self.image.add_file(&inside, file);
+        Ok(inside)
+    }
+
+    /// Runs `vm-pmu ARGS` and returns its exit status. Its standard error arrives on ours, and so
+    /// does its standard output, unless it holds `messages`.
+    pub fn run(mut self, args: &[&str], messages: Option<&mut dyn Sink>) -> Result<u8> {
+        let command = [&[image::VM_PMU], args].concat();
+        let command = command.into_iter().map(OsString::from).collect();
+        let (kernel, job) = prepare(self.assets, &mut self.image, command)?;
+        let initramfs = self.image.pack(&job)?;
+        let machine = Machine {
+            qemu: self.assets.qemu()?,
+            kernel,
+            cpus: self.cpus,
+            memory: rerun_memory(initramfs.size(), self.guest_memory),
+            initramfs,
+            timeout: self.timeout,
+            append: Vec::new(),
+            console: false,
+        };
+        let mut relay = Relay {
+            receiver: Receiver::standard(None, None)?,
+            stdout: messages.map(Decoder::new),
+        };
+        machine.run(&mut relay)?;
+        relay.receiver.finish()
+    }
+}
+
+/// Room for the files and the guest, and for the page tables and other records of the latter.
+fn rerun_memory(image: u64, guest: u64) -> u64 {
+    least_memory(image) + (guest + guest / 32).next_multiple_of(2 * MIB)
+}
+
+/// A receiver whose standard output may carry the messages of a guest.
+struct Relay<'a> {
+    receiver: Receiver,
+    stdout: Option<Decoder<'a>>,
+}
+
+impl Sink for Relay<'_> {
+    fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+        match (kind, &mut self.stdout) {
+            (Kind::Stdout, Some(decoder)) => decoder.feed(payload),
+            _ => self.receiver.send(kind, payload),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Runs QEMU.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+
+use crate::args::MIB;
+use crate::assets::Program;
+use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
+use crate::console::Console;
+use crate::exit::{self, OutputClosed, TimedOut};
+use crate::image::Initramfs;
+use crate::kernel_args;
+
+/// The emulated host, ready to boot.
+pub struct Machine {
+    pub qemu: Program,
+    pub kernel: PathBuf,
+    pub initramfs: Initramfs,
+    pub cpus: u8,
+    pub memory: u64,
+    pub timeout: Option<Duration>,
+    pub append: Vec<String>,
+    pub console: bool,
+}
+
+impl Machine {
+    /// Boots the machine, and passes its agent's messages to `sink` up to the exit status.
+    pub fn run(&self, sink: &mut dyn Sink) -> Result<()> {
+        let _backstop = exit::backstop(self.timeout);
+        let (channel, their_channel) = UnixStream::pair()?;
+        let (mut log, their_log) = io::pipe()?;
+        let mut qemu = self
+            .command()
+            .stdin(OwnedFd::from(their_channel))
+            .stdout(their_log.try_clone()?)
+            .stderr(their_log)
+            .spawn()
+            .with_context(|| format!("cannot start {}", self.qemu.path.display()))?;
+
+        let mut console = Console::new(self.console);
+        let result = thread::scope(|scope| {
+            scope.spawn(|| io::copy(&mut log, &mut console));
+            let result = self.receive(channel, sink);
+            qemu.kill()?;
+            qemu.wait()?;
+            result
+        });
+        if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
+            console.show_tail();
+        }
+        result
+    }
+
+    fn receive(&self, mut channel: UnixStream, sink: &mut dyn Sink) -> Result<()> {
+        let start = Instant::now();
+        let mut decoder = Decoder::new(sink);
+        let mut buffer = vec![0; MAX_PAYLOAD];
+        while !decoder.exited() {
+            if let Some(limit) = self.timeout {
+                let left = limit.saturating_sub(start.elapsed());
+                if left.is_zero() {
+                    bail!(TimedOut(limit));
+                }
+                channel.set_read_timeout(Some(left))?;
+            }
+            use io::ErrorKind::{Interrupted, WouldBlock};
+            match channel.read(&mut buffer) {
+                Ok(0) => bail!("the emulated host stopped before the command finished"),
+                Ok(len) => decoder.feed(&buffer[..len])?,
+                Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
+                Err(error) => return Err(error).context("cannot read from QEMU"),
+            }
+        }
+        Ok(())
+    }
+
+    /// QEMU's standard input is to be the agent's channel, and its standard output the console.
+    fn command(&self) -> Command {
+        let mut append = vec![format!("tsc_early_khz={}", tsc_khz())];
+        append.extend_from_slice(&self.append);
+
+        let mut command = self.qemu.command();
+        if let Some(root) = &self.qemu.root {
+            for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+                command.arg("-L").arg(root.join(firmware));
+            }
+        }
+        command
+            .args(["-nodefaults", "-no-user-config", "-no-reboot"])
+            .args(["-display", "none", "-machine", "pc,smm=off"])
+            .args(["-accel", "tcg", "-cpu", "max,la57=off"])
+            .args(["-smp", &self.cpus.to_string()])
+            .args(["-m", &format!("{}M", self.memory / MIB)])
+            .args(["-chardev", "file,id=console,path=/dev/stdout,append=on"])
+            .args(["-serial", "chardev:console"])
+            .args(["-chardev", "socket,id=agent,fd=0"])
+            .args(["-device", "virtio-serial-pci,max_ports=2"])
+            .args(["-device", "virtserialport,chardev=agent,nr=1"])
+            .args(["-append", &kernel_args::build(true, self.console, &append)])
+            .arg("-kernel")
+            .arg(&self.kernel)
+            .arg("-initrd")
+            .arg(self.initramfs.path());
+
+        let parent = getpid();
+        let die_with_parent = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            match getppid() {
+                Some(pid) if pid == parent => Ok(()),
+                _ => Err(io::ErrorKind::Interrupted.into()),
+            }
+        };
+        // SAFETY: The closure makes two system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(die_with_parent) };
+        command
+    }
+}
+
+/// Measures the TSC's rate. QEMU passes this machine's TSC through, and the kernel's own
+/// calibration fails or errs when the emulator loses the CPU.
+fn tsc_khz() -> u128 {
+    // SAFETY: Every x86-64 CPU has RDTSC.
+    let tsc = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of several readings of both clocks, the quickest was not interrupted.
+    let reading = || {
+        let tries = (0..16).map(|_| (tsc(), Instant::now(), tsc()));
+        let best = tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before));
+        best.expect("there are tries")
+    };
+    let (first, start, _) = reading();
+    thread::sleep(Duration::from_millis(10));
+    let (last, end, _) = reading();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+}

@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The choice between this machine's KVM and the emulated host.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use kvm_ioctls::Kvm;
+
+/// Where the VMM runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Host {
+    /// This machine's /dev/kvm
+    Kvm,
+    /// Stock KVM inside QEMU's emulator
+    Emulated,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct HostArgs {
+    /// Where the VMM runs [default: kvm if the CPU has VMX or SVM and /dev/kvm opens]
+    #[arg(long, env = "VM_PMU_HOST")]
+    host: Option<Host>,
+}
+
+impl HostArgs {
+    /// The host that was asked for, or else the best one that works.
+    pub fn choose(&self) -> Host {
+        self.host.unwrap_or_else(|| match open_kvm() {
+            Ok(_) => Host::Kvm,
+            Err(error) => {
+                log::info!("using the emulated host: {error:#}");
+                Host::Emulated
+            }
+        })
+    }
+}
+
+/// Opens `/dev/kvm`, unless the CPU lacks VMX and SVM: whatever answers there is not stock KVM.
+pub fn open_kvm() -> Result<Kvm> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
+    ensure!(
+        has_virtualization(&cpuinfo),
+        "KVM needs VMX or SVM, and this CPU has neither"
+    );
+    Kvm::new().context("cannot open /dev/kvm, which usually takes membership of group kvm")
+}
+
+fn has_virtualization(cpuinfo: &str) -> bool {
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags"));
+    flags.is_some_and(|line| line.split(' ').any(|flag| matches!(flag, "vmx" | "svm")))
+}
+
+/// Whether this process runs on QEMU's emulated CPU.
+pub fn is_emulated() -> bool {
+    #[allow(unused_unsafe, reason = "the intrinsic is safe only in newer Rust")]
+    // SAFETY: Every x86-64 CPU has CPUID, and any leaf may be read.
+    let leaf = unsafe { std::arch::x86_64::__cpuid(0x4000_0000) };
+    [leaf.ebx, leaf.ecx, leaf.edx]
+        .map(u32::to_le_bytes)
+        .concat()
+        == b"TCGTCGTCGTCG"
+}

@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Builds the initramfs of a guest or of the emulated host.
+
+pub mod needs;
+mod tree;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::os::fd::AsRawFd;
+use std::path::{self, Path, PathBuf};
+use std::{env, process};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use walkdir::WalkDir;
+
+use self::tree::{Node, Tree};
+use crate::agent::{self, Job};
+use crate::assets::{Assets, Program, output_of};
+
+/// Where an image has this executable.
+pub const VM_PMU: &str = "/usr/bin/vm-pmu";
+/// Where an image has BusyBox.
+pub const BUSYBOX: &str = "/bin/busybox";
+/// Where an image has perf.
+pub const PERF: &str = "/usr/bin/perf";
+
+/// The most that an image may hold. It must fit below 4 GiB, beside the kernel and devices.
+const MAX_SIZE: u64 = 2 << 30;
+
+/// The files of a machine.
+#[derive(Default)]
+pub struct Image {
+    tree: Tree,
+    /// The real paths that [`Self::copy`] has dealt with.
+    copied: HashSet<PathBuf>,
+}
+
+impl Image {
+    /// An image with the agent, BusyBox, and the users `root` and `user`.
+    pub fn new(assets: &Assets) -> Result<Self> {
+        let mut image = Self::default();
+        // The host's libraries expect the host's layout, and its index of them.
+        for dir in ["/bin", "/sbin", "/lib", "/lib64"] {
+            if Path::new(dir).is_symlink() {
+                image.mirror_links(Path::new(dir));
+            }
+        }
+        if Path::new("/etc/ld.so.cache").exists() {
+            image.add_file("/etc/ld.so.cache", "/etc/ld.so.cache");
+        }
+
+        let busybox = assets.busybox()?;
+        for applet in output_of(busybox.command().arg("--list"))?.lines() {
+            for dir in ["/bin", "/usr/bin"] {
+                let link = Node::Link(BUSYBOX.into());
+                image.tree.insert(Path::new(dir).join(applet), link);
+            }
+        }
+        image.add_program(BUSYBOX, &busybox)?;
+        let path = env::current_exe().context("cannot find this executable")?;
+        image.add_program(VM_PMU, &Program { path, root: None })?;
+        image.tree.insert(agent::INIT, Node::Link(VM_PMU.into()));
+
+        for dir in ["/root", "/tmp"] {
+            image.tree.insert(dir, Node::Folder);
+        }
+        let users = "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n";
+        let groups = format!("root:x:0:\nkvm:x:{}:user\nuser:x:1000:\n", agent::KVM_GROUP);
+        let hosts = "127.0.0.1 localhost vm-pmu\n";
+        for (name, text) in [("passwd", users), ("group", &groups), ("hosts", hosts)] {
+            let node = Node::Text(text.into());
+            image.tree.insert(Path::new("/etc").join(name), node);
+        }
+        Ok(image)
+    }
+
+    /// The image of [`Self::new`], and perf.
+    pub fn with_perf(assets: &Assets) -> Result<Self> {
+        let mut image = Self::new(assets)?;
+        image.add_program(PERF, &assets.perf()?)?;
+        Ok(image)
+    }
+
+    /// Puts the host's file `source` at `path`.
+    pub fn add_file(&mut self, path: impl AsRef<Path>, source: impl Into<PathBuf>) {
+        self.tree.insert(path, Node::File(source.into()));
+    }
+
+    /// Puts `program` at `path`, and its libraries where it will look for them.
+    pub fn add_program(&mut self, path: &str, program: &Program) -> Result<()> {
+        self.add_file(path, &program.path);
+        self.add_libraries(program)
+    }
+
+    fn add_libraries(&mut self, program: &Program) -> Result<()> {
+        for library in needs::libraries(program)? {
+            let root = program.root.as_ref();
+            match root.and_then(|root| library.strip_prefix(root).ok()) {
+                Some(installed) => self.add_file(Path::new("/").join(installed), &library),
+                None => {
+                    let real = self.mirror_links(&path::absolute(library)?);
+                    self.add_file(&real, &real);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a file or folder at the path that it has here, with all that its programs need.
+    pub fn copy(&mut self, path: &Path) -> Result<()> {
+        self.copy_tree(path)
+            .with_context(|| format!("cannot copy {}", path.display()))
+    }
+
+    fn copy_tree(&mut self, path: &Path) -> Result<()> {
+        let metadata = fs::metadata(path)?;
+        ensure!(
+            metadata.is_file() || metadata.is_dir(),
+            "it is neither a file nor a folder"
+        );
+        let real = self.mirror_links(&path::absolute(path)?);
+        let is_mounted = ["/proc", "/sys", "/dev"].map(|dir| real.starts_with(dir));
+        ensure!(
+            !is_mounted.contains(&true) && real != Path::new("/"),
+            "the machine has its own /proc, /sys and /dev"
+        );
+        if !self.copied.insert(real.clone()) {
+            return Ok(());
+        }
+
+        let mut size = 0;
+        for entry in WalkDir::new(&real) {
+            let entry = entry?;
+            let (path, kind) = (entry.path(), entry.file_type());
+            if kind.is_dir() {
+                self.tree.insert(path, Node::Folder);
+            } else if kind.is_symlink() {
+                self.tree.insert(path, Node::Link(fs::read_link(path)?));
+            } else if kind.is_file() {
+                size += entry.metadata()?.len();
+                ensure!(size <= MAX_SIZE, "it is larger than {}G", MAX_SIZE >> 30);
+                self.add_file(path, path);
+                match self.add_needs(path) {
+                    // A folder may well hold programs that nobody means to run.
+                    Err(error) if metadata.is_dir() => log::warn!("{error:#}"),
+                    result => result?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_needs(&mut self, file: &Path) -> Result<()> {
+        for interpreter in needs::interpreters(file) {
+            let in_image = Path::new("/usr/bin").join(&interpreter);
+            if self.tree.get(&in_image).is_some() {
+                continue;
+            }
+            let found = which::which(&interpreter)
+                .with_context(|| format!("{} needs {}", file.display(), interpreter.display()))?;
+            self.copy(&found)?;
+            if self.tree.get(&in_image).is_none() {
+                self.tree
+                    .insert(in_image, Node::Link(path::absolute(found)?));
+            }
+        }
+        let path = file.to_owned();
+        self.add_libraries(&Program { path, root: None })
+    }
+
+    /// Adds the host's links and folders on the way to `path`, and returns where they lead.
+    fn mirror_links(&mut self, path: &Path) -> PathBuf {
+        tree::walk(path, |step| {
+            let target = fs::read_link(step).ok();
+            match &target {
+                Some(target) => self.tree.insert(step, Node::Link(target.clone())),
+                None if step.is_dir() => self.tree.insert(step, Node::Folder),
+                None => {}
+            }
+            target
+        })
+    }
+
+    /// Makes the initramfs. It is uncompressed, since an emulated CPU would be slow to unpack it.
+    pub fn pack(&self, job: &Job) -> Result<Initramfs> {
+        let file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
+        let mut out = BufWriter::new(&file);
+        self.tree.write(&mut out)?;
+        // The job comes last, so that the agent notices if the kernel ran out of room.
+        let mut last = Tree::default();
+        last.insert(agent::JOB_FILE, Node::Text(serde_json::to_string(job)?));
+        last.write(&mut out)?;
+        cpio::newc::trailer(out)?.flush()?;
+        let size = file.metadata()?.len();
+        ensure!(size <= MAX_SIZE, "the files exceed {}G", MAX_SIZE >> 30);
+        Ok(Initramfs { file, size })
+    }
+}
+
+/// An initramfs in a nameless file, which goes with the process however that ends.
+pub struct Initramfs {
+    file: File,
+    size: u64,
+}
+
+impl Initramfs {
+    /// A path that this process and its children can open while `self` lives.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", process::id(), self.file.as_raw_fd()).into()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}

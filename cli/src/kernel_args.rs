@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Kernel command lines.
+
+/// For every machine: a serial console, a reset on panic, and no probing for absent devices.
+const COMMON: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k 8250.nr_uarts=1 \
+    i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check";
+
+/// For kernels on an emulated CPU, which is slow, and stalls whenever the real host is busy.
+const EMULATED: &str = "tsc=reliable nosoftlockup init_on_alloc=0 audit=0 \
+    rcupdate.rcu_cpu_stall_suppress=1";
+
+/// `mitigations=off` overrides `pti=on`, so these stand in for it when both are wanted.
+const MITIGATIONS_OFF_BUT_PTI: &str = "nospectre_v1 nospectre_v2 spectre_bhi=off retbleed=off \
+    spec_store_bypass_disable=off spec_rstack_overflow=off mds=off tsx_async_abort=off \
+    mmio_stale_data=off";
+
+/// Builds a command line that ends with `append`, whose words therefore win.
+pub fn build(emulated: bool, verbose: bool, append: &[String]) -> String {
+    let mut parts = vec![COMMON];
+    if !verbose {
+        parts.push("quiet");
+    }
+    if emulated {
+        let mut words = append.iter().flat_map(|text| text.split_whitespace());
+        let mitigations = if words.any(|word| word == "pti=on") {
+            MITIGATIONS_OFF_BUT_PTI
+        } else {
+            "mitigations=off"
+        };
+        parts.extend([EMULATED, mitigations]);
+    }
+    parts.extend(append.iter().map(String::as_str));
+    parts.join(" ")
+}

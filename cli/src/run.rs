@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! `vm-pmu run`: prepares a guest, and boots it here or in the emulated host.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::agent::{Job, Role};
+use crate::args::{MIB, RunArgs};
+use crate::channel::{Encoder, Receiver};
+use crate::emulated::Rerun;
+use crate::host::{self, Host};
+use crate::image::Image;
+use crate::{exit, kernel_args, vmm};
+
+/// Runs a command in a guest and returns its exit status.
+pub fn run(args: RunArgs) -> Result<u8> {
+    let machine = &args.machine;
+    let host = args.host.choose();
+
+    let mut job = Job::new(Role::Guest, machine.command.clone());
+    job.send_files = machine.out.is_some();
+    if !args.default_sysctls {
+        // Linux answers slow PMIs by throttling, which loses counts.
+        let name = "kernel/perf_cpu_time_max_percent";
+        job.sysctls.push((name.into(), "0".into()));
+    }
+    let mut image = Image::with_perf(&machine.assets)?;
+    for path in &machine.copy {
+        image.copy(path)?;
+    }
+    let initramfs = image.pack(&job)?;
+
+    let emulated = host == Host::Emulated || host::is_emulated();
+    let mut config = vmm::Config {
+        kernel: machine.assets.guest_kernel()?,
+        initramfs: initramfs.path(),
+        kernel_args: kernel_args::build(emulated, machine.console, &machine.append),
+        cpus: machine.cpus,
+        memory: machine.memory_for(initramfs.size(), 512 * MIB)?,
+        timeout: machine.timeout,
+        console: machine.console,
+        pmu: args.pmu,
+    };
+    let mut receiver = Receiver::standard(machine.out.as_deref(), args.stats.as_deref())?;
+
+    match host {
+        Host::Kvm => {
+            let _backstop = exit::backstop(config.timeout);
+            vmm::run(&config, &mut receiver)?;
+        }
+        Host::Emulated => {
+            let mut rerun = Rerun::new(&machine.assets)?;
+            rerun.make_room(config.cpus, config.memory, config.timeout);
+            let boot_files: [&mut PathBuf; 2] = [&mut config.kernel, &mut config.initramfs];
+            for file in boot_files.into_iter().chain(config.pmu.files_mut()) {
+                *file = rerun.bring(file)?;
+            }
+            let config = serde_json::to_string(&config)?;
+            let status = rerun.run(&["boot", &config], Some(&mut receiver))?;
+            if status != 0 {
+                // The VMM has said why, unless a signal ended it.
+                anyhow::ensure!(status < 128, "signal {} ended the VMM", status - 128);
+                return Ok(status);
+            }
+        }
+    }
+    receiver.finish()
+}
+
+/// Boots the guest that `config` describes in JSON, and relays its messages on standard output.
+pub fn boot(config: &str) -> Result<u8> {
+    let config = serde_json::from_str(config).context("cannot parse the guest's configuration")?;
+    let unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    vmm::run(&config, &mut Encoder(unbuffered))?;
+    Ok(0)
+}

@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A vCPU's CPUID: what KVM supports, in one package of single-threaded cores.
+//!
+//! The PMU may change the vendor afterwards, so the topology is given in both Intel's and AMD's
+//! leaves, and no feature remains whose use depends on the vendor.
+
+use anyhow::Result;
+use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
+
+const FEATURES: u32 = 0x1;
+const FEATURES_ECX_VMX: u32 = 1 << 5;
+const FEATURES_ECX_X2APIC: u32 = 1 << 21;
+const FEATURES_ECX_TSC_DEADLINE: u32 = 1 << 24;
+const FEATURES_ECX_HYPERVISOR: u32 = 1 << 31;
+const FEATURES_EDX_HTT: u32 = 1 << 28;
+const INTEL_CACHES: u32 = 0x4;
+const TOPOLOGY: u32 = 0xb;
+const TOPOLOGY_V2: u32 = 0x1f;
+const KVM_FEATURES: u32 = 0x4000_0001;
+const AMD_FEATURES: u32 = 0x8000_0001;
+const AMD_FEATURES_ECX_SVM: u32 = 1 << 2;
+const AMD_SIZES: u32 = 0x8000_0008;
+const AMD_CACHES: u32 = 0x8000_001d;
+const AMD_TOPOLOGY: u32 = 0x8000_001e;
+
+/// kvmclock (bits 0, 3 and 24), no I/O delay (1) and paravirtual EOI (6). Most other features make
+/// hypercalls, for which Linux picks the instruction by vendor and faults on the wrong one.
+const KVM_FEATURES_KEPT: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 6 | 1 << 24;
+
+/// The CPUID of vCPU `index` of `cpus`, whose APIC ID is its index.
+pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
+    let (id, cpus) = (u32::from(index), u32::from(cpus));
+    let id_space = cpus.next_power_of_two();
+    let id_bits = id_space.ilog2();
+
+    let mut entries = supported.as_slice().to_vec();
+    entries.retain(|entry| !matches!(entry.function, TOPOLOGY | TOPOLOGY_V2));
+    for entry in &mut entries {
+        match entry.function {
+            FEATURES => {
+                entry.ebx = id << 24 | id_space << 16 | entry.ebx & 0xffff;
+                entry.ecx &= !FEATURES_ECX_VMX;
+                entry.ecx |=
+                    FEATURES_ECX_X2APIC | FEATURES_ECX_TSC_DEADLINE | FEATURES_ECX_HYPERVISOR;
+                entry.edx |= FEATURES_EDX_HTT;
+            }
+            // A cache of type 0 ends the list. Only the third level is shared.
+            INTEL_CACHES | AMD_CACHES if entry.eax & 0x1f != 0 => {
+                let sharers = if entry.eax >> 5 & 7 >= 3 { id_space } else { 1 };
+                entry.eax = (sharers - 1) << 14 | entry.eax & 0x3fff;
+                if entry.function == INTEL_CACHES {
+                    entry.eax |= (id_space - 1) << 26;
+                }
+            }
+            KVM_FEATURES => (entry.eax, entry.edx) = (entry.eax & KVM_FEATURES_KEPT, 0),
+            AMD_FEATURES => entry.ecx &= !AMD_FEATURES_ECX_SVM,
+            AMD_SIZES => entry.ecx = id_bits << 12 | (cpus - 1),
+            _ => {}
+        }
+    }
+    entries.retain(|entry| entry.function != AMD_TOPOLOGY);
+    entries.push(kvm_cpuid_entry2 {
+        function: AMD_TOPOLOGY,
+        eax: id,
+        ebx: id,
+        ..Default::default()
+    });
+
+    // Each level has a type, a shift to the next level's ID, and a count of logical processors.
+    let levels = [(1, 0, 1), (2, id_bits, cpus), (0, 0, 0)];
+    for function in [TOPOLOGY, TOPOLOGY_V2] {
+        for (index, (kind, shift, count)) in (0..).zip(levels) {
+            entries.push(kvm_cpuid_entry2 {
+                function,
+                index,
+                flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+                eax: shift,
+                ebx: count,
+                ecx: kind << 8 | index,
+                edx: id,
+                ..Default::default()
+            });
+        }
+    }
+    Ok(CpuId::from_entries(&entries)?)
+}

@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The devices that the VMM serves: a serial port, the agent's mailbox, and reset and power-off.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Result, bail, ensure};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+use super::layout::{RESET_PORT, SERIAL_IRQ, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF};
+use super::vm::Vm;
+use crate::channel::{Header, Kind, Sink, mailbox};
+use crate::console::Console;
+
+/// What a guest's reset means, given that its kernel resets when it panics.
+pub const RESET: &str = "the guest panicked or rebooted before the command finished";
+
+const RESET_COMMAND: u8 = 0xfe;
+const SLEEP_ENABLE: u8 = 1 << 5;
+const POWER_OFF_COMMAND: u8 = SLEEP_ENABLE | SLEEP_TYPE_OFF << 2;
+
+struct Interrupt(EventFd);
+
+impl Trigger for Interrupt {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+/// The devices, shared by all vCPUs.
+pub struct Devices<'a> {
+    memory: &'a GuestMemoryMmap,
+    serial: Mutex<Serial<Interrupt, NoEvents, &'a mut Console>>,
+    sink: Mutex<&'a mut dyn Sink>,
+}
+
+impl<'a> Devices<'a> {
+    pub fn new(vm: &'a Vm, console: &'a mut Console, sink: &'a mut dyn Sink) -> Result<Self> {
+        let interrupt = EventFd::new(EFD_NONBLOCK)?;
+        vm.fd.register_irqfd(&interrupt, SERIAL_IRQ)?;
+        Ok(Self {
+            memory: &vm.memory,
+            serial: Mutex::new(Serial::new(Interrupt(interrupt), console)),
+            sink: Mutex::new(sink),
+        })
+    }
+
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        data.fill(match port {
+            _ if SERIAL_PORTS.contains(&port) => lock(&self.serial).read(serial_register(port)),
+            // Ready for a command.
+            RESET_PORT | SLEEP_PORT => 0,
+            _ => 0xff,
+        });
+    }
+
+    /// Fails if the write ends the guest's life.
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Result<()> {
+        match (port, data) {
+            (_, &[value]) if SERIAL_PORTS.contains(&port) => {
+                lock(&self.serial).write(serial_register(port), value)?;
+            }
+            (RESET_PORT, [RESET_COMMAND]) => bail!(RESET),
+            (SLEEP_PORT, [POWER_OFF_COMMAND]) => {
+                bail!("the guest powered off before the command finished")
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Breaks if the write delivers the exit status.
+    pub fn write_memory(&self, address: u64, data: &[u8]) -> Result<ControlFlow<()>> {
+        let (mailbox::DOORBELL, Ok(word)) = (address, data.try_into()) else {
+            return Ok(ControlFlow::Continue(()));
+        };
+        let Header { kind, len } = Header::decode(u32::from_le_bytes(word))?;
+        ensure!(kind != Kind::Stats, "the guest sent the VMM's own message");
+        let mut payload = vec![0; len];
+        self.memory
+            .read_slice(&mut payload, GuestAddress(mailbox::BUFFER))?;
+        lock(&self.sink).send(kind, &payload)?;
+        Ok(match kind {
+            Kind::Exit => ControlFlow::Break(()),
+            _ => ControlFlow::Continue(()),
+        })
+    }
+}
+
+fn serial_register(port: u16) -> u8 {
+    (port - SERIAL_PORTS.start) as u8
+}
+
+/// A vCPU thread's panic stops the others anyway, so poison adds nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

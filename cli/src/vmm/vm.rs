@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Creates the VM: its memory and interrupt controllers.
+
+use anyhow::{Context, Result};
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{Kvm, VmFd};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use super::layout;
+use crate::channel::{MAX_PAYLOAD, mailbox};
+use crate::host;
+
+/// A VM that has no vCPU yet.
+pub struct Vm {
+    pub kvm: Kvm,
+    pub fd: VmFd,
+    /// Declared after `fd`, so that it is unmapped after the VM has gone.
+    pub memory: GuestMemoryMmap,
+}
+
+impl Vm {
+    pub fn new(ram_size: u64) -> Result<Self> {
+        let kvm = host::open_kvm()?;
+        let memory = allocate(ram_size)?;
+        let fd = kvm.create_vm().context("cannot create a VM")?;
+        fd.set_tss_address(layout::KVM_TSS)?;
+        for (slot, region) in (0..).zip(memory.iter()) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: The regions are disjoint, and stay mapped for as long as a vCPU runs.
+            unsafe { fd.set_user_memory_region(region) }.context("cannot give the VM memory")?;
+        }
+        fd.create_irq_chip()
+            .context("cannot create the interrupt controllers")?;
+        Ok(Self { kvm, fd, memory })
+    }
+}
+
+/// Maps RAM and the mailbox's buffer.
+pub fn allocate(ram_size: u64) -> Result<GuestMemoryMmap> {
+    let mut ranges: Vec<_> = layout::ram(ram_size)
+        .into_iter()
+        .map(|range| {
+            (
+                GuestAddress(range.start),
+                (range.end - range.start) as usize,
+            )
+        })
+        .chain([(GuestAddress(mailbox::BUFFER), MAX_PAYLOAD)])
+        .collect();
+    ranges.sort();
+    let memory = GuestMemoryMmap::from_ranges(&ranges).context("cannot map the guest's memory")?;
+    for region in memory.iter() {
+        // Huge pages spare the guest most of its faults. It also runs without them.
+        // SAFETY: The range is a mapping of ours, and the advice changes no content.
+        unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
+    }
+    Ok(memory)
+}

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The main thread's event loop.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::timerfd::TimerFd;
+
+use crate::exit::TimedOut;
+
+/// Notes whether its descriptor has become readable.
+struct Watch {
+    events: Events,
+    ready: bool,
+}
+
+impl MutEventSubscriber for Watch {
+    fn init(&mut self, ops: &mut EventOps) {
+        ops.add(self.events)
+            .expect("the descriptor is new to epoll");
+    }
+
+    fn process(&mut self, _: Events, _: &mut EventOps) {
+        self.ready = true;
+    }
+}
+
+/// Sleeps until `ended` is signalled, or fails after `timeout`.
+pub fn until_ended(ended: &EventFd, timeout: Option<Duration>) -> Result<()> {
+    let mut timer = TimerFd::new()?;
+    if let Some(limit) = timeout {
+        timer.reset(limit, None)?;
+    }
+    let mut manager = EventManager::new()?;
+    let mut watch = |events| {
+        let ready = false;
+        manager.add_subscriber(Watch { events, ready })
+    };
+    let ended = watch(Events::new(ended, EventSet::IN));
+    let expired = watch(Events::new(&timer, EventSet::IN));
+    loop {
+        manager.run()?;
+        if manager.subscriber_mut(ended)?.ready {
+            return Ok(());
+        }
+        if manager.subscriber_mut(expired)?.ready {
+            bail!(TimedOut(timeout.unwrap_or_default()));
+        }
+    }
+}
