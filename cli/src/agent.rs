@@ -7,7 +7,9 @@
 use std::ffi::{CStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitStatus, Stdio};
@@ -188,13 +190,15 @@ fn open_port() -> Result<File> {
 /// Runs the command, forwards its output and returns its exit status.
 fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
     let (program, args) = job.command.split_first().context("no command")?;
+    // Not a pipe, because `perf record` would then write its data there and not to perf.data.
+    let (stdout, their_stdout) = UnixStream::pair()?;
     let spawned = Command::new(program)
         .args(args)
         .env_clear()
         .envs(job.env.iter().cloned())
         .current_dir(job.working_folder())
         .stdin(Stdio::null())
-        .stdout(Stdio::piped())
+        .stdout(OwnedFd::from(their_stdout))
         .stderr(Stdio::piped())
         .spawn();
     let mut child = match spawned {
@@ -210,7 +214,6 @@ fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
         }
     };
 
-    let stdout = child.stdout.take().context("no pipe")?;
     let stderr = child.stderr.take().context("no pipe")?;
     let sink = Mutex::new(sink);
     thread::scope(|scope| {

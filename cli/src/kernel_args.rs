@@ -17,10 +17,9 @@ const MITIGATIONS_OFF_BUT_PTI: &str = "nospectre_v1 nospectre_v2 spectre_bhi=off
 
 /// Builds a command line that ends with `append`, whose words therefore win.
 pub fn build(emulated: bool, verbose: bool, append: &[String]) -> String {
-    let mut parts = vec![COMMON];
-    if !verbose {
-        parts.push("quiet");
-    }
+    // First, or the early console would print the lines before it.
+    let mut parts = Vec::from_iter((!verbose).then_some("quiet"));
+    parts.push(COMMON);
     if emulated {
         let mut words = append.iter().flat_map(|text| text.split_whitespace());
         let mitigations = if words.any(|word| word == "pti=on") {

@@ -4,8 +4,9 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
@@ -127,13 +128,18 @@ impl Apt<'_> {
         command
     }
 
-    /// Runs `apt-get`, with its line for each download as progress.
+    /// Runs `apt-get`, and shows each download. Its other lines speak of installing, and mislead.
     fn get(&self, args: &[&str]) -> Result<()> {
         let mut command = self.command("apt-get");
-        command.args(["-q", "-y"]).args(args);
-        let status = command.stdout(std::io::stderr()).status();
-        let status = status.context("cannot start apt-get")?;
-        ensure!(status.success(), "apt-get {} failed", args.join(" "));
+        command.args(["-q", "-y"]).args(args).stdout(Stdio::piped());
+        let mut apt = command.spawn().context("cannot start apt-get")?;
+        let lines = BufReader::new(apt.stdout.take().context("no pipe")?).lines();
+        for line in lines.map_while(Result::ok) {
+            if line.starts_with("Get:") {
+                log::info!("  {line}");
+            }
+        }
+        ensure!(apt.wait()?.success(), "apt-get {} failed", args.join(" "));
         Ok(())
     }
 
