@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Judgements of a profile that more than one topic needs.
+
+use vm_pmu_guest_tests::{Branch, Program, Recording, Sample, is_kernel, share};
+
+/// The depth of the LBR.
+pub const FULL_STACK: usize = 32;
+
+/// Asserts that a profile of `hot`, with a fixed period, is within 8 points of 75% and 25%.
+#[track_caller]
+pub fn assert_hot_shares(recording: &Recording) {
+    for kind in ["THROTTLE", "LOST"] {
+        assert_eq!(recording.count_records(kind), 0, "{kind} records");
+    }
+    let samples = recording.samples();
+    assert!(samples.len() >= 40, "only {} samples", samples.len());
+    for (function, expected) in [("three_quarters", 75.0), ("one_quarter", 25.0)] {
+        let share = share(&samples, function);
+        println!("{function}: {share:.1}% of {} samples", samples.len());
+        assert!((share - expected).abs() <= 8.0, "expected {expected}%");
+    }
+}
+
+/// Asserts that a profile of `hot` finds both its functions, in the right order.
+#[track_caller]
+pub fn assert_hot_ranking(samples: &[Sample]) {
+    let [first, second] = ["three_quarters", "one_quarter"].map(|name| share(samples, name));
+    assert!(
+        first > second && second > 0.0,
+        "{first:.1}% and {second:.1}% of {} samples",
+        samples.len()
+    );
+}
+
+/// Asserts that each sample in user space is at an instruction of the program.
+#[track_caller]
+pub fn assert_real_ips(program: &Program, samples: &[Sample]) {
+    assert!(!samples.is_empty(), "no samples");
+    for sample in samples.iter().filter(|sample| !is_kernel(sample.ip)) {
+        assert!(program.instruction(sample.ip).is_some(), "{sample:x?}");
+    }
+}
+
+/// Asserts that all branches are real and join up, and that 90% of the stacks are full.
+#[track_caller]
+pub fn assert_true_stacks(program: &Program, stacks: &[Vec<Branch>]) {
+    assert!(!stacks.is_empty(), "no samples");
+    for (index, stack) in stacks.iter().enumerate() {
+        if let Err(error) = program.check_stack(stack) {
+            let entries: Vec<_> = stack.iter().map(|entry| (entry.from, entry.to)).collect();
+            panic!("sample {index}: {error}\n{entries:x?}");
+        }
+    }
+    let full = stacks.iter().filter(|s| s.len() == FULL_STACK).count();
+    println!("{full} of {} stacks are full", stacks.len());
+    assert!(full * 10 >= stacks.len() * 9, "too few full stacks");
+}

@@ -1,0 +1,236 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! `vm-pmu run` as a program: its streams, files, exit status and ways of ending.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use vm_pmu_guest_tests::{Output, Run, read, scratch};
+
+/// Arguments and file names that a shell or a terminal would mangle.
+const AWKWARD: [&str; 5] = [
+    "two words",
+    "$HOME `id` 'a' \"b\" \\",
+    "-rf",
+    "new\nline",
+    "naïve *",
+];
+
+const TRANSFER: &str = r#"
+    data=$1 outside=$2
+    shift 2
+    cat "$data"
+    tail -c 100000 "$data" >&2
+    mkdir -p deep/er names empty
+    cp "$data" deep/er/copy
+    chmod 755 deep/er/copy
+    for name; do printf %s "$name" >"names/$name"; done
+    ln -s "$outside" absolute
+    ln -s ../.. deep/relative
+    mkdir -p "$outside"
+    touch absolute/through-link ../above
+    exit 42
+"#;
+
+/// Three megabytes that hold every byte value, in no short cycle.
+fn data() -> Vec<u8> {
+    (0..3_000_001u64)
+        .map(|i| (i.wrapping_mul(i).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
+        .collect()
+}
+
+/// The run of [`TRANSFER`], and its folder.
+static TRANSFERRED: LazyLock<(Output, PathBuf)> = LazyLock::new(|| {
+    let mut run = Run::new("transfer");
+    let dir = run.dir().to_owned();
+    let (file, outside) = (dir.join("some data"), dir.join("outside"));
+    fs::write(&file, data()).unwrap();
+    fs::create_dir(&outside).unwrap();
+    // With our own progress silenced, standard error is the command's alone.
+    run.command().env("VM_PMU_LOG", "off");
+    run.args(["run", "--out", "out", "--copy", "some data"])
+        .args(["--", "sh", "-ec", TRANSFER, "sh"])
+        .args([file, outside])
+        .args(AWKWARD);
+    (run.output(), dir)
+});
+
+fn names_in(dir: &Path) -> Vec<String> {
+    let mut names: Vec<_> = fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn exit_status_is_the_commands() {
+    let (output, _) = &*TRANSFERRED;
+    assert_eq!(output.status, 42, "{output}");
+}
+
+#[test]
+fn streams_arrive_apart_and_byte_for_byte() {
+    let ((output, _), data) = (&*TRANSFERRED, data());
+    assert!(output.stdout == data, "stdout differs");
+    assert!(
+        output.stderr == data[data.len() - 100_000..],
+        "stderr differs"
+    );
+}
+
+#[test]
+fn files_and_arguments_arrive_whole() {
+    let out = TRANSFERRED.1.join("out");
+    let copy = out.join("deep/er/copy");
+    assert!(read(&copy) == data(), "the file differs");
+    assert_ne!(copy.metadata().unwrap().permissions().mode() & 0o100, 0);
+    assert!(out.join("empty").is_dir());
+    for name in AWKWARD {
+        assert_eq!(read(out.join("names").join(name)), name.as_bytes());
+    }
+}
+
+#[test]
+fn nothing_leads_out_of_the_out_folder() {
+    let dir = &TRANSFERRED.1;
+    assert_eq!(
+        names_in(dir),
+        ["out", "outside", "some data", "stderr", "stdout"]
+    );
+    assert_eq!(names_in(&dir.join("outside")), [""; 0]);
+    for link in ["out/absolute", "out/deep/relative"] {
+        assert!(!dir.join(link).is_symlink(), "{link} was created");
+    }
+}
+
+#[test]
+fn links_already_in_the_out_folder_are_not_followed() {
+    let outside = scratch("links-outside");
+    fs::write(outside.join("file"), "untouched").unwrap();
+    let mut run = Run::new("links");
+    let out = run.dir().join("out");
+    fs::create_dir(&out).unwrap();
+    symlink(outside.join("file"), out.join("file")).unwrap();
+    symlink(&outside, out.join("folder")).unwrap();
+
+    let script = "mkdir folder; echo new | tee file folder/file folder/other";
+    let output = run
+        .args(["run", "--out", "out", "--", "sh", "-c", script])
+        .output();
+
+    assert_eq!(output.stdout_text(), "new\n", "{output}");
+    assert_eq!(names_in(&outside), ["file"]);
+    assert_eq!(read(outside.join("file")), b"untouched");
+    // The files either arrive, or the run says that they did not.
+    assert_eq!(
+        output.status == 0,
+        out.join("folder/other").exists(),
+        "{output}"
+    );
+}
+
+#[test]
+fn guest_panic_shows_the_console_and_fails() {
+    let output = Run::new("panic")
+        .args(["run", "--", "sh", "-c", "echo c >/proc/sysrq-trigger"])
+        .output();
+    assert_eq!(output.status, 125, "{output}");
+    let console = output.stderr_text();
+    assert!(
+        console.contains("Kernel panic - not syncing: sysrq"),
+        "{output}"
+    );
+}
+
+/// The processes in a session that have not ended.
+fn live_processes(session: u32) -> Vec<String> {
+    let listing = Command::new("ps")
+        .args(["-o", "stat=,pid=,comm=", "--sid", &session.to_string()])
+        .output()
+        .unwrap();
+    String::from_utf8_lossy(&listing.stdout)
+        .lines()
+        .filter(|line| !line.starts_with('Z'))
+        .map(str::to_owned)
+        .collect()
+}
+
+/// Runs an endless guest in a session of its own, and calls `interrupt` once it is up. Asserts
+/// that no process of the session outlives the command.
+fn run_endless(name: &str, seconds: &str, interrupt: impl FnOnce(&Child)) -> Output {
+    let mut run = Run::new(name);
+    run.args(["run", "--timeout", seconds]).args([
+        "--",
+        "sh",
+        "-c",
+        "echo up; while :; do sleep 1; done",
+    ]);
+    let command = run.command().stdout(Stdio::piped());
+    // SAFETY: Both calls are async-signal-safe.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setsid();
+            // A shell's background jobs, which tests may be, ignore it.
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        })
+    };
+
+    let mut session = 0;
+    let output = run.output_with(|child| {
+        session = child.id();
+        let mut line = String::new();
+        BufReader::new(child.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        assert_eq!(line, "up\n", "the guest did not start");
+        assert!(!live_processes(session).is_empty());
+        interrupt(child);
+    });
+
+    // A process that has been killed needs a moment to go, and only its parent could wait for it.
+    let deadline = Instant::now() + Duration::from_secs(10);
+    while let left @ [_, ..] = &live_processes(session)[..] {
+        assert!(Instant::now() < deadline, "left behind: {left:?}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    output
+}
+
+fn signal(target: i32, signal: i32) {
+    // SAFETY: `kill` touches no memory. The target is our child, which nobody has waited for yet.
+    assert_eq!(unsafe { libc::kill(target, signal) }, 0);
+}
+
+#[test]
+fn ctrl_c_leaves_no_process() {
+    // A terminal signals the whole process group.
+    let output = run_endless("ctrl-c", "300", |child| {
+        signal(-(child.id() as i32), libc::SIGINT)
+    });
+    assert_eq!(output.status, 128 + libc::SIGINT, "{output}");
+}
+
+#[test]
+#[ignore = "one more boot"]
+fn being_killed_leaves_no_process() {
+    let output = run_endless("killed", "300", |child| {
+        signal(child.id() as i32, libc::SIGKILL)
+    });
+    assert_eq!(output.status, 128 + libc::SIGKILL, "{output}");
+}
+
+#[test]
+fn timeout_leaves_no_process() {
+    let output = run_endless("timeout", "40", |_| ());
+    assert_eq!(output.status, 124, "{output}");
+    assert!(output.stderr_text().contains("timed out"), "{output}");
+}

@@ -1,0 +1,62 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The command on a host without a PMU: its probe, and a VMM without privileges.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use vm_pmu_guest_tests::{Program, Recording, Run, read_text, workload};
+
+use crate::checks::{assert_hot_ranking, assert_true_stacks};
+
+/// Runs in the emulated host, with the workload's path as its argument.
+const UNPRIVILEGED: &str = r#"
+    export HOT=$1
+    su user -c id >id
+    for level in 2 3; do
+        echo $level >/proc/sys/kernel/perf_event_paranoid
+        su user -c "vm-pmu run --copy \"\$HOT\" --out paranoid-$level -- \
+            perf record -e cycles:u -b -c 10000000 \"\$HOT\" 5"
+    done
+"#;
+
+/// The folder with the results of [`UNPRIVILEGED`].
+static RESULTS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let hot = workload("hot");
+    let mut run = Run::new("unprivileged");
+    run.args(["emulate", "--out", "out", "--copy"])
+        .args([&hot])
+        .args(["--", "sh", "-ec", UNPRIVILEGED, "sh"])
+        .args([&hot])
+        .output()
+        .success();
+    run.dir().join("out")
+});
+
+fn assert_branches_recorded(folder: &str) {
+    let id = read_text(RESULTS.join("id"));
+    assert!(!id.contains("uid=0(") && id.contains("(kvm)"), "{id}");
+    let recording = Recording::new(RESULTS.join(folder).join("perf.data"));
+    assert_hot_ranking(&recording.samples());
+    assert_true_stacks(&Program::workload("hot"), &recording.branch_stacks());
+}
+
+#[test]
+fn ordinary_user_records_branches_at_paranoid_2() {
+    assert_branches_recorded("paranoid-2");
+}
+
+#[test]
+fn ordinary_user_records_branches_at_paranoid_3() {
+    assert_branches_recorded("paranoid-3");
+}
+
+#[test]
+fn probe_says_why_cache_misses_are_not_supported() {
+    let output = Run::new("probe")
+        .args(["probe", "--host", "emulated"])
+        .output();
+    let report = output.success().stdout_text();
+    assert!(report.contains("cache-misses"), "{report}");
+    assert!(report.contains("no PMU"), "{report}");
+}

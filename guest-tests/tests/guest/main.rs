@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Tests that boot guests. They share one binary, so that they link once and share the limit on
+//! parallel guests.
+
+mod checks;
+mod command;
+mod hosts;
+mod perf;
+mod quick_start;
