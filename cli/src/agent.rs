@@ -190,25 +190,20 @@ fn open_port() -> Result<File> {
 /// Runs the command, forwards its output and returns its exit status.
 fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
     let (program, args) = job.command.split_first().context("no command")?;
-    // Not a pipe, because `perf record` would then write its data there and not to perf.data.
-    let (stdout, their_stdout) = UnixStream::pair()?;
+    let (stdout, their_stdout) = stdout_pair()?;
     let spawned = Command::new(program)
         .args(args)
         .env_clear()
         .envs(job.env.iter().cloned())
         .current_dir(job.working_folder())
         .stdin(Stdio::null())
-        .stdout(OwnedFd::from(their_stdout))
+        .stdout(their_stdout)
         .stderr(Stdio::piped())
         .spawn();
     let mut child = match spawned {
         Ok(child) => child,
         Err(error) => {
-            let (status, hint) = match error.kind() {
-                io::ErrorKind::NotFound => (exit::NOT_FOUND, "; --copy brings files in"),
-                _ => (exit::NOT_EXECUTABLE, ""),
-            };
-            let line = format!("vm-pmu: cannot run {program:?}: {error}{hint}\n");
+            let (status, line) = explain(Path::new(program), &error);
             io::Write::write_all(&mut Stream(sink, Kind::Stderr), line.as_bytes())?;
             return Ok(status);
         }
@@ -230,6 +225,28 @@ fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
         }
         status
     })
+}
+
+/// Our end and the command's end of its standard output. It is not a pipe, because `perf record`
+/// would then write its data there and not to perf.data.
+fn stdout_pair() -> io::Result<(UnixStream, OwnedFd)> {
+    UnixStream::pair().map(|(ours, theirs)| (ours, theirs.into()))
+}
+
+/// The exit status and the message for a program that did not start.
+fn explain(program: &Path, error: &io::Error) -> (u8, String) {
+    let (status, cause) = match error.kind() {
+        io::ErrorKind::NotFound if program.is_absolute() && program.exists() => (
+            exit::NOT_EXECUTABLE,
+            "its interpreter is missing, or its #! line ends in a carriage return".into(),
+        ),
+        io::ErrorKind::NotFound => (
+            exit::NOT_FOUND,
+            "not found; bring it in with --copy, and name it by its absolute path".into(),
+        ),
+        _ => (exit::NOT_EXECUTABLE, error.to_string()),
+    };
+    (status, format!("vm-pmu: cannot run {program:?}: {cause}\n"))
 }
 
 fn forward(mut pipe: impl Read, kind: Kind, sink: &Mutex<&mut dyn Sink>) -> Result<()> {
@@ -254,5 +271,35 @@ fn reap_until(child: Pid) -> Result<u8> {
             let signalled = status.signal().map(exit::signalled);
             return Ok(signalled.unwrap_or(status.code().unwrap_or_default() as u8));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+
+    #[test]
+    fn a_job_keeps_arguments_that_are_not_text() {
+        let command = vec![OsString::from_vec(b"a \"b\"\n\xff".to_vec())];
+        let json = serde_json::to_string(&Job::new(Role::Guest, command.clone())).unwrap();
+        assert_eq!(serde_json::from_str::<Job>(&json).unwrap().command, command);
+    }
+
+    #[test]
+    fn a_missing_interpreter_is_told_from_a_missing_program() {
+        let not_found = io::ErrorKind::NotFound.into();
+        let (status, line) = explain(Path::new("./prog"), &not_found);
+        assert_eq!((status, line.contains("--copy")), (127, true));
+        let (status, line) = explain(&env::current_exe().unwrap(), &not_found);
+        assert_eq!((status, line.contains("interpreter")), (126, true));
+    }
+
+    #[test]
+    fn standard_output_is_not_a_pipe() {
+        use std::os::unix::fs::FileTypeExt;
+        let (_, theirs) = stdout_pair().unwrap();
+        assert!(!File::from(theirs).metadata().unwrap().file_type().is_fifo());
     }
 }

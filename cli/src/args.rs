@@ -136,3 +136,69 @@ fn parse_timeout(text: &str) -> Result<Duration> {
     );
     Ok(Duration::from_secs_f64(seconds))
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn emulate(args: &[&str]) -> Result<MachineArgs, clap::Error> {
+        match Cli::try_parse_from([&["vm-pmu", "emulate"], args].concat())?.subcommand {
+            Subcommand::Emulate(args) => Ok(args),
+            other => panic!("parsed as {other:?}"),
+        }
+    }
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn options_after_the_command_are_its_own() {
+        for args in [&["--", "ls", "--out", "x"][..], &["ls", "--out", "x"]] {
+            let args = emulate(args).unwrap();
+            assert_eq!(args.command, ["ls", "--out", "x"]);
+            assert_eq!(args.out, None);
+        }
+    }
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelt() {
+        for text in ["2G", "2g", "2GB", "2GiB", "2 G", "2048M"] {
+            assert_eq!(parse_memory(text).unwrap(), 2 << 30, "{text}");
+        }
+    }
+
+    #[test]
+    fn values_out_of_range_are_refused() {
+        for option in [
+            "--memory=512",
+            "--memory=2T",
+            "--memory=much",
+            "--cpus=0",
+            "--cpus=65",
+            "--timeout=0",
+            "--timeout=-1",
+            "--timeout=nan",
+            "--timeout=inf",
+            "--typo",
+        ] {
+            assert!(emulate(&[option, "true"]).is_err(), "{option}");
+        }
+    }
+
+    #[test]
+    fn memory_must_hold_the_files() {
+        let image = 400 * MIB;
+        let default = emulate(&["true"]).unwrap().memory_for(image, 0).unwrap();
+        assert!(default > 2 * image);
+        let small = emulate(&["--memory=512M", "true"]).unwrap();
+        let error = small.memory_for(image, 0).unwrap_err().to_string();
+        assert!(
+            error.contains(&format!("--memory {}M", default / MIB)),
+            "{error}"
+        );
+    }
+}

@@ -55,3 +55,22 @@ impl Write for Console {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_lines_are_kept() {
+        let mut console = Console::new(false);
+        for line in 0..10_000 {
+            write!(console, "line {line}\r\n").unwrap();
+        }
+        console.write_all(b"cut \xff").unwrap();
+        assert_eq!(console.unshown.len(), KEPT_BYTES);
+        let tail = console.take_tail();
+        assert_eq!(tail.lines().count(), SHOWN_LINES);
+        assert!(tail.ends_with("line 9999\ncut \u{fffd}\n"));
+        assert_eq!(console.take_tail(), "");
+    }
+}

@@ -73,3 +73,18 @@ pub fn backstop(limit: Option<Duration>) -> impl Sized {
     }
     guard
 }
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn statuses_follow_the_cause() {
+        let timed_out = anyhow!(TimedOut(Duration::from_secs(1))).context("while booting");
+        assert_eq!(report(&timed_out), 124);
+        assert_eq!(report(&anyhow!("anything else")), 125);
+        assert_eq!(report(&OutputClosed.into()), 141);
+    }
+}

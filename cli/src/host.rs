@@ -61,3 +61,20 @@ pub fn is_emulated() -> bool {
         .concat()
         == b"TCGTCGTCGTCG"
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_flags_count() {
+        assert!(has_virtualization(
+            "processor\t: 0\nflags\t\t: fpu vmx sse\n"
+        ));
+        assert!(has_virtualization("flags\t\t: fpu svm\n"));
+        assert!(!has_virtualization(
+            "model name\t: a svm b\nflags\t\t: fpu svm_lock\n"
+        ));
+        assert!(!has_virtualization(""));
+    }
+}

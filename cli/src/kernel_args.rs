@@ -32,3 +32,27 @@ pub fn build(emulated: bool, verbose: bool, append: &[String]) -> String {
     parts.extend(append.iter().map(String::as_str));
     parts.join(" ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mitigations_go_off_only_under_emulation() {
+        assert!(build(true, false, &[]).contains("mitigations=off"));
+        assert!(!build(false, false, &[]).contains("mitigations"));
+    }
+
+    #[test]
+    fn pti_is_not_overridden() {
+        let line = build(true, false, &["a=1 pti=on".into(), "b".into()]);
+        assert!(!line.contains("mitigations=off"));
+        assert!(line.ends_with(" a=1 pti=on b"));
+    }
+
+    #[test]
+    fn quiet_precedes_the_early_console() {
+        assert!(build(false, false, &[]).starts_with("quiet "));
+        assert!(!build(false, true, &[]).contains("quiet"));
+    }
+}

@@ -230,3 +230,54 @@ fn sources(targets: &str, release: &str) -> Result<String> {
     let line = |(uri, suffix)| format!("deb [signed-by={KEYRING}] {uri} {release}{suffix} main\n");
     Ok(suites.into_iter().map(line).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_debian_has_a_release() {
+        assert_eq!(
+            debian_release("VERSION_CODENAME=\"trixie\"\nID=debian\n"),
+            Some("trixie")
+        );
+        assert_eq!(
+            debian_release("ID_LIKE=debian\nID=ubuntu\nVERSION_CODENAME=noble\n"),
+            None
+        );
+    }
+
+    #[test]
+    fn other_vendors_are_ignored() {
+        let targets = "http://vendor.invalid/debian/ bookworm\n\
+        http://mirror.invalid/d/ bookworm\n\
+        http://mirror.invalid/d/ bookworm-updates\n\
+        http://security.invalid/ bookworm-security\n";
+        let sources = sources(targets, "bookworm").unwrap();
+        let sources: Vec<_> = sources
+            .lines()
+            .map(|line| line.split_once("] ").unwrap().1)
+            .collect();
+        assert_eq!(
+            sources,
+            [
+                "http://mirror.invalid/d/ bookworm main",
+                "http://security.invalid/ bookworm-security main",
+                "http://mirror.invalid/d/ bookworm-backports main",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_newer_release_needs_no_backports() {
+        let targets = "http://vendor.invalid/apt/ stable\nhttp://mirror.invalid/debian/ stable\n";
+        let sources = sources(targets, "trixie").unwrap();
+        assert!(sources.ends_with("] http://mirror.invalid/debian/ trixie main\n"));
+        assert_eq!(sources.lines().count(), 1);
+    }
+
+    #[test]
+    fn no_mirror_is_an_error() {
+        assert!(sources("http://vendor.invalid/ nodistro\n", "bookworm").is_err());
+    }
+}

@@ -67,3 +67,44 @@ impl Cache {
         Ok(file)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn racing_callers_make_an_entry_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache(dir.path().join("new"));
+        let made = AtomicUsize::new(0);
+        let make = |path: &Path| {
+            made.fetch_add(1, Ordering::Relaxed);
+            Ok(fs::write(path, "whole")?)
+        };
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    assert_eq!(fs::read(cache.entry("e", make).unwrap()).unwrap(), b"whole")
+                });
+            }
+        });
+        assert_eq!(made.into_inner(), 1);
+    }
+
+    #[test]
+    fn a_failed_or_killed_maker_leaves_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache(dir.path().into());
+        fs::create_dir_all(cache.path("partial/killed/entry")).unwrap();
+        let failed = cache.entry("e", |path| {
+            fs::write(path, "half")?;
+            anyhow::bail!("no space")
+        });
+        assert!(failed.is_err());
+        assert!(!cache.path("e").exists());
+        assert_eq!(fs::read_dir(cache.path("partial")).unwrap().count(), 0);
+    }
+}

@@ -141,3 +141,63 @@ fn bzimage_payload(image: &[u8]) -> Option<&[u8]> {
     }
     Some(payload.split_last_chunk::<4>()?.0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bzimage(payload: &[u8]) -> Vec<u8> {
+        let mut image = vec![0; 3 * 512 + 16];
+        image[0x1f1] = 2;
+        image[0x202..0x206].copy_from_slice(b"HdrS");
+        image[0x248] = 16;
+        image[0x24c] = payload.len() as u8;
+        [&image, payload, b"trailer"].concat()
+    }
+
+    #[test]
+    fn only_gzip_keeps_the_size() {
+        assert_eq!(bzimage_payload(&bzimage(b"BZh-SIZE")).unwrap(), b"BZh-");
+        assert_eq!(
+            bzimage_payload(&bzimage(b"\x1f\x8bSIZE")).unwrap(),
+            b"\x1f\x8bSIZE"
+        );
+    }
+
+    #[test]
+    fn a_truncated_image_has_no_payload() {
+        let image = bzimage(b"BZh-SIZE");
+        for len in 0..image.len() - b"trailer".len() {
+            assert_eq!(bzimage_payload(&image[..len]), None, "{len}");
+        }
+    }
+
+    #[test]
+    fn another_kind_of_file_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let error = format!("{:#}", vmlinux(file.path()).unwrap_err());
+        assert!(
+            error.ends_with("neither a bzImage nor a vmlinux"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn modules_are_found_beside_the_kernel_in_loading_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().canonicalize().unwrap();
+        let files = [
+            "boot/vmlinuz-6.12-x",
+            "usr/lib/modules/6.12-x/kernel/arch/x86/kvm/kvm.ko",
+            "usr/lib/modules/6.12-x/kernel/arch/x86/kvm/kvm-amd.ko",
+        ]
+        .map(|name| root.join(name));
+        for file in &files {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, b"\x7fELF").unwrap();
+        }
+        let kernel = HostKernel::beside(&image_in(&root).unwrap()).unwrap();
+        assert_eq!(kernel.vmlinux, files[0]);
+        assert_eq!(kernel.modules, files[1..]);
+    }
+}

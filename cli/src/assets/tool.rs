@@ -40,6 +40,7 @@ impl Tool {
         };
         let path =
             fs::canonicalize(path).with_context(|| format!("{option} {}", path.display()))?;
+        ensure!(path.is_file(), "{option} {}: not a file", path.display());
         Ok(Program { path, root: None })
     }
 
@@ -115,4 +116,28 @@ fn parse_version(banner: &str) -> Option<(u32, u32)> {
     let (_, version) = banner.split_once("version ")?;
     let mut numbers = version.split(|c: char| !c.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_read_from_banners() {
+        let qemu = "QEMU emulator version 10.0.2 (Debian 1:10.0.2+ds-2)";
+        assert_eq!(parse_version(qemu), Some((10, 0)));
+        assert_eq!(parse_version("perf version 6.13-rc1\n"), Some((6, 13)));
+        assert_eq!(parse_version("perf version \n"), None);
+    }
+
+    #[test]
+    fn a_bad_file_is_blamed_on_its_option() {
+        let dir = tempfile::tempdir().unwrap();
+        for path in [dir.path(), &dir.path().join("absent")] {
+            let error = Tool::any_version("x", "x")
+                .named_or_found(Some(path), "--x")
+                .unwrap_err();
+            assert!(error.to_string().starts_with("--x "), "{error}");
+        }
+    }
 }

@@ -132,3 +132,6 @@ impl Write for Stream<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

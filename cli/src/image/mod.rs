@@ -27,6 +27,9 @@ pub const BUSYBOX: &str = "/bin/busybox";
 /// Where an image has perf.
 pub const PERF: &str = "/usr/bin/perf";
 
+/// Without this file, Debian's `perf report` ends by asking for perf to be installed.
+const PERF_TIPS: &str = "usr/share/doc/linux-perf/tips.txt";
+
 /// The most that an image may hold. It must fit below 4 GiB, beside the kernel and devices.
 const MAX_SIZE: u64 = 2 << 30;
 
@@ -80,7 +83,12 @@ impl Image {
     /// The image of [`Self::new`], and perf.
     pub fn with_perf(assets: &Assets) -> Result<Self> {
         let mut image = Self::new(assets)?;
-        image.add_program(PERF, &assets.perf()?)?;
+        let perf = assets.perf()?;
+        image.add_program(PERF, &perf)?;
+        let tips = perf.root.unwrap_or_else(|| "/".into()).join(PERF_TIPS);
+        if tips.is_file() {
+            image.add_file(Path::new("/").join(PERF_TIPS), tips);
+        }
         Ok(image)
     }
 
@@ -216,3 +224,6 @@ impl Initramfs {
         self.size
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -100,3 +100,32 @@ fn parse_shebang(head: &str) -> Vec<PathBuf> {
     let second = words.find(is_program).filter(|_| first.ends_with("/env"));
     [first].into_iter().chain(second).map(Into::into).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listings_may_have_spaces() {
+        let listing = "\tlinux-vdso.so.1 (0x7f01)\n\tlibl.so => /a (b)/libl.so (0x7f02)\n\
+        \t/lib64/ld-linux-x86-64.so.2 (0x7f03)\n";
+        let paths: Vec<_> = parse_listing(listing).collect();
+        assert_eq!(paths, ["/a (b)/libl.so", STANDARD_LOADER].map(Path::new));
+    }
+
+    #[test]
+    fn scripts_name_their_interpreters() {
+        for (head, expected) in [
+            ("#! /bin/bash -e x\nls", &["/bin/bash"][..]),
+            (
+                "#!/usr/bin/env -S A=1 perl -w\r\n",
+                &["/usr/bin/env", "perl"],
+            ),
+            ("#![no_std]\n", &[]),
+            ("ls\n#!/bin/sh\n", &[]),
+        ] {
+            let expected: Vec<_> = expected.iter().map(Path::new).collect();
+            assert_eq!(parse_shebang(head), expected);
+        }
+    }
+}

@@ -86,3 +86,31 @@ fn madt(cpus: u8) -> impl Aml {
     table.add_structure(IoApic::new(0, layout::IO_APIC, 0));
     table
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sum(bytes: &[u8]) -> u8 {
+        bytes.iter().fold(0, |sum, &byte| sum.wrapping_add(byte))
+    }
+
+    #[test]
+    fn the_rsdp_leads_to_every_table() {
+        let bytes = tables(64);
+        assert!(layout::ACPI + (bytes.len() as u64) < layout::LEGACY_HOLE.end);
+        assert_eq!((&bytes[..8], sum(&bytes[..36])), (&b"RSD PTR "[..], 0));
+        let follow = |pointer: &[u8], signature: &[u8]| {
+            let address = u64::from_le_bytes(*pointer.first_chunk().unwrap());
+            let table = &bytes[(address - layout::ACPI) as usize..];
+            let table = &table[..u32::from_le_bytes(*table[4..].first_chunk().unwrap()) as usize];
+            assert_eq!((&table[..4], sum(table)), (signature, 0));
+            table
+        };
+        let xsdt = follow(&bytes[24..], b"XSDT");
+        let fadt = follow(&xsdt[36..], b"FACP");
+        follow(&fadt[140..], b"DSDT");
+        let madt = follow(&xsdt[44..], b"APIC");
+        assert_eq!(madt.len(), 44 + 64 * 8 + 12);
+    }
+}

@@ -85,3 +85,61 @@ pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
     }
     Ok(CpuId::from_entries(&entries)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Leaf `function`, subleaf `index` of vCPU 2 of 3, on a host whose every feature bit is set.
+    fn leaf(function: u32, index: u32) -> kvm_cpuid_entry2 {
+        let host = |(function, index, eax)| kvm_cpuid_entry2 {
+            function,
+            index,
+            eax,
+            ebx: !0,
+            ecx: !0,
+            edx: !0,
+            ..Default::default()
+        };
+        let supported = [
+            (FEATURES, 0, 0),
+            (INTEL_CACHES, 0, 0xfc00_4121),
+            (INTEL_CACHES, 1, 0xfc1f_c163),
+            (INTEL_CACHES, 2, 0),
+            (TOPOLOGY, 0, 0),
+            (KVM_FEATURES, 0, !0),
+            (AMD_FEATURES, 0, 0),
+            (AMD_SIZES, 0, 0),
+            (AMD_TOPOLOGY, 0, 0),
+        ];
+        let cpuid = for_vcpu(&CpuId::from_entries(&supported.map(host)).unwrap(), 2, 3).unwrap();
+        let mut entries = cpuid.as_slice().to_vec();
+        entries.retain(|entry| (entry.function, entry.index) == (function, index));
+        assert_eq!(entries.len(), 1);
+        entries[0]
+    }
+
+    #[test]
+    fn both_vendors_leaves_give_one_package() {
+        assert_eq!(leaf(FEATURES, 0).ebx >> 16, 0x0204);
+        for function in [TOPOLOGY, TOPOLOGY_V2] {
+            let levels = [0, 1, 2]
+                .map(|i| leaf(function, i))
+                .map(|l| [l.eax, l.ebx, l.ecx, l.edx]);
+            assert_eq!(levels, [[0, 1, 0x100, 2], [2, 3, 0x201, 2], [0, 0, 2, 2]]);
+        }
+        let caches = [0, 1, 2].map(|index| leaf(INTEL_CACHES, index).eax);
+        assert_eq!(caches, [0x0c00_0121, 0x0c00_c163, 0]);
+        assert_eq!(leaf(AMD_SIZES, 0).ecx, 0x2002);
+        let amd = leaf(AMD_TOPOLOGY, 0);
+        assert_eq!([amd.eax, amd.ebx, amd.ecx], [2, 2, 0]);
+    }
+
+    #[test]
+    fn features_that_depend_on_the_vendor_are_hidden() {
+        assert_eq!(leaf(FEATURES, 0).ecx, !FEATURES_ECX_VMX);
+        assert_eq!(leaf(AMD_FEATURES, 0).ecx, !AMD_FEATURES_ECX_SVM);
+        // Unhalt, send IPI and yield.
+        assert_eq!(leaf(KVM_FEATURES, 0).eax & (1 << 7 | 1 << 11 | 1 << 13), 0);
+    }
+}

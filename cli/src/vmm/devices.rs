@@ -102,3 +102,54 @@ fn serial_register(port: u16) -> u8 {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vmm::vm::allocate;
+
+    /// Runs `guest` against the devices, and returns the messages that it sent.
+    fn with_devices(guest: impl FnOnce(&Devices)) -> Vec<(Kind, Vec<u8>)> {
+        let (mut console, mut messages) = (Console::new(false), Vec::new());
+        let interrupt = Interrupt(EventFd::new(EFD_NONBLOCK).unwrap());
+        guest(&Devices {
+            memory: &allocate(1 << 20).unwrap(),
+            serial: Mutex::new(Serial::new(interrupt, &mut console)),
+            sink: Mutex::new(&mut messages),
+        });
+        messages
+    }
+
+    #[test]
+    fn the_doorbell_delivers_the_buffer() {
+        let messages = with_devices(|devices| {
+            let buffer = GuestAddress(mailbox::BUFFER);
+            devices.memory.write_slice(b"abc", buffer).unwrap();
+            let ring = |kind: Kind, len: u32| {
+                let word = (kind as u32) << 24 | len;
+                devices.write_memory(mailbox::DOORBELL, &word.to_le_bytes())
+            };
+            assert!(ring(Kind::Stderr, 2).unwrap().is_continue());
+            assert!(ring(Kind::Stdout, 0xff_ffff).is_err());
+            assert!(ring(Kind::Stats, 1).is_err());
+            assert!(devices.write_memory(mailbox::DOORBELL, &[1]).is_ok());
+            assert!(ring(Kind::Exit, 1).unwrap().is_break());
+        });
+        assert_eq!(
+            messages,
+            [(Kind::Stderr, b"ab".to_vec()), (Kind::Exit, b"a".to_vec())]
+        );
+    }
+
+    #[test]
+    fn only_reset_and_power_off_end_the_guest() {
+        with_devices(|devices| {
+            let writes = (0..0x800).flat_map(|port| (0..=0xff).map(move |value| (port, value)));
+            let fatal = writes.filter(|&(port, value)| {
+                devices.read_port(port, &mut [0; 4]);
+                devices.write_port(port, &[value]).is_err()
+            });
+            assert_eq!(Vec::from_iter(fatal), [(0x64, 0xfe), (0x600, 0x34)]);
+        });
+    }
+}

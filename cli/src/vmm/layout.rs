@@ -36,3 +36,16 @@ pub fn ram(size: u64) -> Vec<Range<u64>> {
     let ranges = [0..low, DEVICE_HOLE.end..DEVICE_HOLE.end + size - low];
     ranges.into_iter().filter(|r| !r.is_empty()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::channel::mailbox;
+
+    #[test]
+    fn ram_avoids_the_devices() {
+        assert_eq!(ram(3 << 30).len(), 1);
+        assert_eq!(ram(5 << 30), [0..3 << 30, 4 << 30..6 << 30]);
+        assert!(DEVICE_HOLE.contains(&mailbox::BUFFER) && DEVICE_HOLE.contains(&mailbox::DOORBELL));
+    }
+}

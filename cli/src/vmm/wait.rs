@@ -51,3 +51,17 @@ pub fn until_ended(ended: &EventFd, timeout: Option<Duration>) -> Result<()> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_ends_with_a_vcpu_or_the_time() {
+        let ended = EventFd::new(0).unwrap();
+        let error = until_ended(&ended, Some(Duration::from_millis(1))).unwrap_err();
+        assert!(error.is::<TimedOut>());
+        ended.write(1).unwrap();
+        until_ended(&ended, None).unwrap();
+    }
+}
