@@ -21,6 +21,7 @@
 //! Every function here reports a failure by panicking, with the output that explains it.
 
 mod command;
+mod execution;
 mod program;
 mod recording;
 mod stat;
@@ -31,6 +32,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub use command::{Output, Run, vm_pmu_path};
+pub use execution::{Counts, Step, execution};
 pub use program::{BranchKind, Instruction, Program};
 pub use recording::{Branch, Recording, Sample, is_kernel, share};
 pub use stat::{Count, Stat};
