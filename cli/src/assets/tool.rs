@@ -40,7 +40,11 @@ impl Tool {
         };
         let path =
             fs::canonicalize(path).with_context(|| format!("{option} {}", path.display()))?;
-        ensure!(path.is_file(), "{option} {}: not a file", path.display());
+        ensure!(
+            which::which(&path).is_ok(),
+            "{option} {}: not an executable file",
+            path.display()
+        );
         Ok(Program { path, root: None })
     }
 
@@ -133,7 +137,8 @@ mod tests {
     #[test]
     fn a_bad_file_is_blamed_on_its_option() {
         let dir = tempfile::tempdir().unwrap();
-        for path in [dir.path(), &dir.path().join("absent")] {
+        let text = tempfile::NamedTempFile::new().unwrap();
+        for path in [dir.path(), &dir.path().join("absent"), text.path()] {
             let error = Tool::any_version("x", "x")
                 .named_or_found(Some(path), "--x")
                 .unwrap_err();
