@@ -1,12 +1,163 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! The PMU as the guest sees it: a state machine with no system calls.
+//!
+//! A vendor's register map turns an MSR index into a `Register`, and the control registers into one
+//! `Setting` for each counter. From there on nothing depends on the vendor until a sample is
+//! encoded.
 
 #![forbid(unsafe_code)]
 
+mod access;
+mod branches;
+mod counters;
+mod cpuid;
 mod features;
+mod intel;
+mod lbr;
+mod overflow;
+mod pebs;
+mod profile;
+mod registers;
 mod source;
+mod state;
+mod unmeasured;
 
+pub(crate) use cpuid::{CpuidLeaf, identity_of};
 pub(crate) use features::Backing;
 pub use features::{Feature, Features, UnknownName};
+pub(crate) use profile::Profile;
 pub(crate) use source::{Program, Source, Topdown};
+pub(crate) use state::DeviceState;
+pub use state::StateError;
+
+use self::counters::{Counter, Counters, Setting};
+use self::lbr::Stack;
+use self::registers::Controls;
+use crate::sample::{CounterId, CounterSet, Request};
+use crate::spec::intel::IA32_DEBUGCTL;
+use crate::spec::model::Vendor;
+
+/// The guest's access faults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GeneralProtection;
+
+/// An interrupt for the local APIC to deliver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pmi {
+    /// As the APIC's performance counter entry says.
+    Lvtpc {
+        /// Whether delivery masks the entry, as on Intel.
+        mask: bool,
+    },
+    /// As this value of IBS's extended LVT entry says, which may be masked.
+    Entry(u32),
+}
+
+/// What a counter counts, and what the guest wants to know of its overflow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Overflow {
+    pub(crate) program: Program,
+    pub(crate) request: Request,
+}
+
+/// What became of overflows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    /// Those that gave the guest a record or an interrupt.
+    pub(crate) samples: u64,
+    /// Those of precise counters that gave it no record.
+    pub(crate) dropped: u64,
+}
+
+/// One vCPU's PMU.
+#[derive(Debug)]
+pub(crate) struct Device {
+    profile: Profile,
+    controls: Controls,
+    counters: Counters,
+    /// The bits of the global status that belong to no counter.
+    flags: u64,
+    branches: Stack,
+    pmi_pending: bool,
+    /// The hypervisor's bits of DEBUGCTL, as it was last told them.
+    forwarded: u64,
+    tally: Tally,
+}
+
+impl Device {
+    /// A PMU as it is after a reset.
+    pub(crate) fn new(profile: Profile) -> Self {
+        Self {
+            profile,
+            controls: Controls {
+                // Software that knows no global control finds the general counters released.
+                global: profile.general_bits(),
+                ..Controls::default()
+            },
+            counters: Counters::new(),
+            flags: 0,
+            branches: Stack::new(profile.lbr().map_or(1, |format| format.depth().into())),
+            pmi_pending: false,
+            forwarded: 0,
+            tally: Tally::default(),
+        }
+    }
+
+    pub(crate) fn reset(&mut self, source: &mut dyn Source) {
+        for counter in self.counters.iter_mut() {
+            counter.apply(Setting::default(), source);
+        }
+        *self = Self {
+            tally: self.take_tally(),
+            forwarded: self.forwarded,
+            ..Self::new(self.profile)
+        };
+    }
+
+    /// Makes the counters follow the control registers.
+    fn refresh(&mut self, source: &mut dyn Source) {
+        for id in CounterId::all() {
+            let setting = intel::setting(&self.profile, &self.controls, self.flags, id);
+            self.counters[id].apply(setting, source);
+        }
+    }
+
+    /// Brings the running counters up to date.
+    pub(crate) fn sync(&mut self, source: &mut dyn Source) {
+        for counter in self.counters.iter_mut() {
+            counter.sync(source);
+        }
+    }
+
+    /// The counters that have something to count, and are enabled both locally and globally.
+    pub(crate) fn running(&self) -> CounterSet {
+        self.counters.matching(Counter::is_running)
+    }
+
+    /// Whether any counter is enabled locally, or the guest has a DS area.
+    pub(crate) fn in_use(&self) -> bool {
+        self.controls.ds_area != 0 || !self.counters.matching(|c| c.setting().enabled).is_empty()
+    }
+
+    /// The next interrupt to deliver.
+    pub(crate) fn take_pmi(&mut self) -> Option<Pmi> {
+        let mask = self.profile.generation.vendor == Vendor::Intel;
+        std::mem::take(&mut self.pmi_pending).then_some(Pmi::Lvtpc { mask })
+    }
+
+    /// An MSR write to pass on to the hypervisor, because it changed bits that are not the PMU's.
+    pub(crate) fn take_forwarded(&mut self) -> Option<(u32, u64)> {
+        let bits = self.controls.debug & intel::DEBUGCTL_FORWARDED;
+        (std::mem::replace(&mut self.forwarded, bits) != bits).then_some((IA32_DEBUGCTL, bits))
+    }
+
+    /// What became of the overflows since the last call.
+    pub(crate) fn take_tally(&mut self) -> Tally {
+        let mut tally = std::mem::take(&mut self.tally);
+        for counter in self.counters.iter_mut() {
+            tally.dropped = tally.dropped.saturating_add(counter.take_dropped());
+        }
+        tally
+    }
+}

@@ -4,5 +4,11 @@
 
 #![forbid(unsafe_code)]
 
+mod classify;
 pub(crate) mod event;
+pub(crate) mod generation;
+pub(crate) mod intel;
+pub(crate) mod lbr;
+pub(crate) mod model;
+pub(crate) mod pebs;
 pub(crate) mod x86;

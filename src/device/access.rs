@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The guest's RDMSR, WRMSR and RDPMC.
+
+use super::counters::{Counter, MODULUS};
+use super::lbr::Stack;
+use super::registers::{Register, Width, flag, global_bit, global_bits};
+use super::{Device, GeneralProtection, Source, intel};
+use crate::sample::CounterId;
+use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};
+use crate::spec::lbr::LBR_DEPTHS;
+
+impl Device {
+    pub(crate) fn read_msr(
+        &mut self,
+        index: u32,
+        source: &mut dyn Source,
+    ) -> Result<u64, GeneralProtection> {
+        self.register(index)
+            .and_then(|register| self.read(register, source))
+            .ok_or(GeneralProtection)
+    }
+
+    pub(crate) fn write_msr(
+        &mut self,
+        index: u32,
+        value: u64,
+        source: &mut dyn Source,
+    ) -> Result<(), GeneralProtection> {
+        self.register(index)
+            .and_then(|register| self.write(register, value, source))
+            .ok_or(GeneralProtection)
+    }
+
+    /// The caller checks the ring and CR4.PCE.
+    pub(crate) fn rdpmc(
+        &mut self,
+        ecx: u32,
+        source: &mut dyn Source,
+    ) -> Result<u64, GeneralProtection> {
+        intel::rdpmc_register(&self.profile, ecx)
+            .and_then(|register| self.read(register, source))
+            .ok_or(GeneralProtection)
+    }
+
+    pub(super) fn register(&self, index: u32) -> Option<Register> {
+        intel::register(&self.profile, index)
+    }
+
+    /// `None` is a fault.
+    fn read(&mut self, register: Register, source: &mut dyn Source) -> Option<u64> {
+        Some(match register {
+            Register::Counter(id, _) => self.counters[id].read(source),
+            Register::Control(control, _) => *self.controls.slot(control),
+            Register::Constant(value) => value,
+            Register::Status => self.status(source),
+            Register::StatusClear(_) | Register::StatusSet(_) => 0,
+            Register::InUse => self.in_use_bits(),
+            Register::LbrDepth => self.branches.depth() as u64,
+            Register::Branch(age, part) => self.branches.aged(age as usize)?[part as usize],
+        })
+    }
+
+    /// `None` is a fault, which changes nothing.
+    fn write(&mut self, register: Register, value: u64, source: &mut dyn Source) -> Option<()> {
+        match register {
+            Register::Counter(id, width) => {
+                let value = match width {
+                    Width::SignExtended => i64::from(value as i32).cast_unsigned(),
+                    Width::Checked if value >= MODULUS => return None,
+                    _ => value,
+                };
+                self.counters[id].write(value, source);
+            }
+            Register::Control(control, writable) if control.accepts(value, writable) => {
+                if std::mem::replace(self.controls.slot(control), value) != value {
+                    self.refresh(source);
+                }
+            }
+            Register::StatusClear(writable) if value & !writable == 0 => {
+                self.change_status(self.flags & !value, value, source, Counter::acknowledge);
+            }
+            Register::StatusSet(writable) if value & !writable == 0 => {
+                let flags = self.flags | value & self.status_flags();
+                self.change_status(flags, value, source, |counter, _| counter.set_overflowed());
+            }
+            Register::LbrDepth if LBR_DEPTHS.contains(&value) => {
+                self.branches = Stack::new(value as usize);
+                self.restart_branch_counts();
+            }
+            Register::Branch(age, part) => self.branches.aged(age as usize)?[part as usize] = value,
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub(super) fn status_flags(&self) -> u64 {
+        intel::status_flags(&self.profile)
+    }
+
+    fn status(&mut self, source: &mut dyn Source) -> u64 {
+        self.sync(source);
+        self.flags | global_bits(self.counters.matching(|c| c.progress().overflowed))
+    }
+
+    /// Replaces the status flags, and makes `change` to the counters among `bits`.
+    fn change_status(
+        &mut self,
+        flags: u64,
+        bits: u64,
+        source: &mut dyn Source,
+        change: fn(&mut Counter, &mut dyn Source),
+    ) {
+        for id in CounterId::all().filter(|&id| bits & global_bit(id) != 0) {
+            change(&mut self.counters[id], source);
+        }
+        self.set_flags(flags, source);
+    }
+
+    pub(super) fn set_flags(&mut self, flags: u64, source: &mut dyn Source) {
+        let changed = std::mem::replace(&mut self.flags, flags) ^ flags;
+        if changed & GLOBAL_COUNTERS_FROZEN != 0 {
+            self.refresh(source);
+        }
+    }
+
+    /// IA32_PERF_GLOBAL_INUSE.
+    fn in_use_bits(&self) -> u64 {
+        let used = CounterId::all().filter(|&id| match id.general_number() {
+            Some(number) => self.controls.select[usize::from(number)] & 0xff != 0,
+            None => self.counters[id].setting().enabled,
+        });
+        let interrupting = self.counters.matching(|c| c.setting().interrupts);
+        let pmi = !interrupting.is_empty() || self.controls.pebs_enable != 0;
+        global_bits(used.collect()) | flag(pmi, GLOBAL_INUSE_PMI)
+    }
+}

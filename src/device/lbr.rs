@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The branch stack, and its encodings.
+
+use super::registers::{Controls, flag};
+use super::unmeasured::Unmeasured;
+use crate::sample::{Branch, BranchFilter, BranchKind, MAX_BRANCHES, Rings};
+use crate::spec::lbr::*;
+
+/// A branch record as the guest reads it, indexed by `Part`.
+pub(super) type Entry = [u64; 3];
+
+/// Each kind's bit in IA32_LBR_CTL, and its number in IA32_LBR_x_INFO.
+const KINDS: [(BranchKind, u64, u64); 7] = [
+    (BranchKind::Conditional, LBR_CTL_COND, 0),
+    (BranchKind::IndirectJump, LBR_CTL_NEAR_IND_JMP, 1),
+    (BranchKind::DirectJump, LBR_CTL_NEAR_REL_JMP, 2),
+    (BranchKind::IndirectCall, LBR_CTL_NEAR_IND_CALL, 3),
+    (BranchKind::DirectCall, LBR_CTL_NEAR_REL_CALL, 4),
+    (BranchKind::Return, LBR_CTL_NEAR_RET, 5),
+    (BranchKind::Far, LBR_CTL_OTHER_BRANCH, OTHER_BRANCH),
+];
+
+/// Linux decodes the instruction of such an entry itself, so this also serves for "unknown".
+const OTHER_BRANCH: u64 = 8;
+
+/// A ring of branch records.
+#[derive(Clone, Debug)]
+pub(super) struct Stack {
+    entries: [Entry; MAX_BRANCHES],
+    /// From 1 to [`MAX_BRANCHES`].
+    depth: usize,
+    /// The place of the youngest entry.
+    top: usize,
+}
+
+impl Stack {
+    pub(super) fn new(depth: usize) -> Self {
+        Self {
+            entries: Default::default(),
+            depth: depth.clamp(1, MAX_BRANCHES),
+            top: 0,
+        }
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.depth
+    }
+
+    pub(super) fn top(&self) -> usize {
+        self.top
+    }
+
+    pub(super) fn set_top(&mut self, top: usize) {
+        self.top = top % self.depth;
+    }
+
+    /// The entries by their place in the ring.
+    pub(super) fn ring(&mut self) -> &mut [Entry] {
+        &mut self.entries[..self.depth]
+    }
+
+    fn place(&self, age: usize) -> Option<usize> {
+        (age < self.depth).then(|| (self.top + self.depth - age) % self.depth)
+    }
+
+    /// The entry that has `age` younger ones.
+    pub(super) fn aged(&mut self, age: usize) -> Option<&mut Entry> {
+        self.place(age).map(|place| &mut self.entries[place])
+    }
+
+    /// All entries, and then empty ones for ever.
+    pub(super) fn youngest_first(&self) -> impl Iterator<Item = Entry> {
+        (0..).map(|age| self.place(age).map_or([0; 3], |place| self.entries[place]))
+    }
+
+    pub(super) fn push(&mut self, entry: Entry) {
+        self.set_top(self.top + 1);
+        self.entries[self.top] = entry;
+    }
+
+    pub(super) fn pop(&mut self) {
+        self.entries[self.top] = [0; 3];
+        self.set_top(self.top + self.depth - 1);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.entries = Default::default();
+    }
+}
+
+/// The branches that `controls` ask for, if they enable recording.
+pub(super) fn filter(format: LbrFormat, controls: &Controls, depth: u8) -> Option<BranchFilter> {
+    let LbrFormat::Architectural = format;
+    let has = |bit| controls.lbr_ctl & bit != 0;
+    has(LBR_CTL_EN).then(|| BranchFilter {
+        rings: Rings {
+            kernel: has(LBR_CTL_OS),
+            user: has(LBR_CTL_USR),
+        },
+        kinds: KINDS
+            .iter()
+            .map(|&(kind, bit, _)| flag(has(bit), kind.bit()))
+            .sum(),
+        call_stack: has(LBR_CTL_CALL_STACK),
+        depth,
+    })
+}
+
+pub(super) fn encode(format: LbrFormat, branch: &Branch) -> Entry {
+    let LbrFormat::Architectural = format;
+    let mispredicted = Unmeasured::Misprediction.or_zero(branch.mispredicted);
+    let kind = KINDS.iter().find(|row| Some(row.0) == branch.kind);
+    let info = flag(mispredicted, LBR_INFO_MISPREDICTED)
+        | flag(branch.in_transaction, LBR_INFO_IN_TSX)
+        | flag(branch.aborted, LBR_INFO_ABORT)
+        | flag(branch.cycles.is_some(), LBR_INFO_CYCLES_VALID)
+        | kind.map_or(OTHER_BRANCH, |row| row.2) << LBR_INFO_TYPE_SHIFT
+        | u64::from(branch.cycles.unwrap_or(0));
+    [branch.from, branch.to, info]
+}

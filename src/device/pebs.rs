@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! PEBS records, and the guest's buffer for them.
+
+use super::lbr::Stack;
+use super::registers::global_bits;
+use super::unmeasured::Unmeasured;
+use crate::guest::{Fault, Linear};
+use crate::sample::{CounterId, CounterSet, Sample};
+use crate::spec::pebs::*;
+
+/// What goes into a record.
+pub(super) struct Contents<'a> {
+    pub(super) pebs: Pebs,
+    /// The optional groups, as in MSR_PEBS_DATA_CFG.
+    pub(super) groups: u64,
+    pub(super) counters: CounterSet,
+    pub(super) sample: &'a Sample,
+    pub(super) tsc: Option<u64>,
+    pub(super) branches: &'a Stack,
+}
+
+/// An encoded record.
+pub(super) struct Record {
+    words: [[u8; 8]; MAX_RECORD_WORDS],
+    len: usize,
+}
+
+impl Record {
+    fn extend(&mut self, words: impl IntoIterator<Item = u64>) {
+        for (slot, word) in self.words[self.len..].iter_mut().zip(words) {
+            *slot = word.to_le_bytes();
+            self.len += 1;
+        }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        self.words[..self.len].as_flattened()
+    }
+}
+
+impl Contents<'_> {
+    pub(super) fn encode(&self) -> Record {
+        let mut record = Record {
+            words: [[0; 8]; MAX_RECORD_WORDS],
+            len: 0,
+        };
+        self.encode_adaptive(&mut record);
+        record
+    }
+
+    fn encode_adaptive(&self, record: &mut Record) {
+        let sample = self.sample;
+        let tsc = Unmeasured::Time.or_zero(self.tsc);
+        record.extend([0, sample.ip, global_bits(self.counters), tsc]);
+        if self.groups & DATA_CFG_MEMORY != 0 {
+            record.extend(self.memory());
+            // Nothing describes transactions.
+            record.extend([0]);
+        }
+        if self.groups & DATA_CFG_REGISTERS != 0 {
+            let registers = Unmeasured::Registers.or_zero(sample.registers);
+            record.extend([registers.rflags, self.next_ip()]);
+            record.extend(registers.general);
+        }
+        if self.groups & DATA_CFG_XMM != 0 {
+            for xmm in Unmeasured::Xmm.or_zero(sample.xmm) {
+                record.extend([xmm as u64, (xmm >> 64) as u64]);
+            }
+        }
+        if self.groups & DATA_CFG_LBR != 0 {
+            let entries = usize::from((self.groups >> DATA_CFG_LBR_ENTRIES_SHIFT) as u8) + 1;
+            record.extend(self.branches.youngest_first().take(entries).flatten());
+        }
+        let size = record.bytes().len() as u64;
+        record.words[0] = (size << RECORD_SIZE_SHIFT | self.groups).to_le_bytes();
+    }
+
+    /// Linux reports this as the address of a sample that may skid, so it is never left zero.
+    fn next_ip(&self) -> u64 {
+        self.sample.next_ip.unwrap_or(self.sample.ip)
+    }
+
+    /// The data address, the data source and the latency.
+    fn memory(&self) -> [u64; 3] {
+        let address = self.sample.memory.and_then(|access| access.address);
+        [Unmeasured::DataAddress.or_zero(address), 0, 0]
+    }
+}
+
+/// What became of a record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Appended {
+    pub(super) written: bool,
+    /// The buffer has reached its interrupt threshold.
+    pub(super) interrupt: bool,
+}
+
+/// A DS area. The guest changes it with plain stores, so nothing of it is cached.
+pub(super) struct DebugStore<'a> {
+    pub(super) memory: Linear<'a>,
+    pub(super) address: u64,
+}
+
+impl DebugStore<'_> {
+    fn read<const N: usize>(&self, offset: u64) -> Result<[u64; N], Fault> {
+        if self.address == 0 {
+            return Err(Fault::NotPresent);
+        }
+        self.memory.read_words(self.address.wrapping_add(offset))
+    }
+
+    pub(super) fn append(&self, record: &Record) -> Result<Appended, Fault> {
+        let [base, index, maximum, threshold] = self.read(DS_PEBS_BASE)?;
+        let end = index.checked_add(record.bytes().len() as u64);
+        let Some(end) = end.filter(|&end| base <= index && end <= maximum) else {
+            // A guest that missed the interrupt would otherwise never drain its buffer.
+            return Ok(Appended {
+                written: false,
+                interrupt: base < index && threshold <= index,
+            });
+        };
+        self.memory.write(index, record.bytes())?;
+        self.memory
+            .write(self.address.wrapping_add(DS_PEBS_INDEX), &end.to_le_bytes())?;
+        Ok(Appended {
+            written: true,
+            interrupt: threshold <= end,
+        })
+    }
+
+    /// The value from which `counter` restarts after a record.
+    pub(super) fn reset_value(&self, format: PebsFormat, counter: CounterId) -> Option<u64> {
+        let offset = match counter.general_number() {
+            Some(number) => DS_GENERAL_RESET + 8 * u64::from(number),
+            None => format.fixed_reset() + 8 * u64::from(counter.fixed_number()?),
+        };
+        self.read(offset).ok().map(|[value]| value)
+    }
+}

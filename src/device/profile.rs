@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The PMU that a VM is offered: its generation's, less what no source backs.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use super::{Backing, Feature, Features, UnknownName, intel};
+use crate::sample::CounterId;
+use crate::spec::generation::Generation;
+use crate::spec::intel::{
+    MISC_ENABLE_BTS_UNAVAILABLE, MISC_ENABLE_PEBS_UNAVAILABLE, MISC_ENABLE_PERFMON,
+};
+use crate::spec::lbr::LbrFormat;
+use crate::spec::model::{Identity, Model, Vendor};
+use crate::spec::pebs::Pebs;
+
+impl FromStr for Model {
+    type Err = UnknownName;
+
+    fn from_str(name: &str) -> Result<Self, UnknownName> {
+        UnknownName::choose("model", name, Self::ALL)
+    }
+}
+
+/// The PMU that a VM is offered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Profile {
+    identity: Identity,
+    pub(super) generation: &'static Generation,
+    features: Features,
+    general_counters: u8,
+}
+
+/// The features without which `feature` means nothing.
+fn prerequisites(feature: Feature) -> &'static [Feature] {
+    match feature {
+        Feature::MemoryLevels => &[Feature::Precise],
+        Feature::LbrCallStack | Feature::LbrMispredict | Feature::LbrCycles => &[Feature::Lbr],
+        Feature::LbrCounters => &[Feature::Lbr, Feature::Instructions, Feature::Branches],
+        _ => &[],
+    }
+}
+
+fn is_present(generation: &Generation, feature: Feature) -> bool {
+    match feature {
+        Feature::Topdown => generation.metrics != 0,
+        Feature::Precise | Feature::MemoryLevels => generation.pebs.is_some(),
+        Feature::Lbr | Feature::LbrMispredict | Feature::LbrCallStack | Feature::LbrCycles => {
+            generation.lbr.is_some()
+        }
+        Feature::LbrCounters => generation.branch_counters,
+        _ => true,
+    }
+}
+
+/// Whether a guest can be told that `feature` is missing while its prerequisites are there.
+fn can_hide(generation: &Generation, feature: Feature) -> bool {
+    // Linux takes reference cycles from fixed counter 2 whatever CPUID says.
+    generation.vendor == Vendor::Intel
+        && !matches!(
+            feature,
+            Feature::Cycles | Feature::RefCycles | Feature::MemoryLevels
+        )
+}
+
+impl Profile {
+    pub(crate) fn new(identity: Identity, backing: Backing) -> Self {
+        let generation = identity.generation();
+        let backed = |feature: &Feature| backing.features.contains(*feature);
+        let features = backing
+            .features
+            .iter()
+            .filter(|&f| is_present(generation, f) && prerequisites(f).iter().all(backed))
+            .collect();
+        // Linux ignores a PMU that has a single general counter.
+        let fewest = 2;
+        Self {
+            identity,
+            generation,
+            features,
+            general_counters: backing
+                .general_counters
+                .clamp(fewest, generation.general_counters),
+        }
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    /// The model that has the same PMU.
+    pub(crate) fn model(&self) -> Option<Model> {
+        self.generation.model
+    }
+
+    pub(crate) fn general_counters(&self) -> u8 {
+        self.general_counters
+    }
+
+    /// What is backed, and present on this model.
+    pub(crate) fn features(&self) -> Features {
+        self.features
+    }
+
+    /// What is present on this model, backed or not.
+    pub(crate) fn supported(&self) -> Features {
+        let all = Feature::ALL.iter().copied();
+        all.filter(|&f| is_present(self.generation, f)).collect()
+    }
+
+    /// What is not backed, yet cannot be hidden on this model. It reads zero or empty.
+    pub(crate) fn unhidden(&self) -> Features {
+        let reachable = |f| prerequisites(f).iter().all(|&p| self.has(p));
+        let missing = self.supported().without(self.features).iter();
+        missing
+            .filter(|&f| reachable(f) && !can_hide(self.generation, f))
+            .collect()
+    }
+
+    /// The MSRs to filter. The device answers all of them: a gap between two of its registers
+    /// holds nothing that KVM implements, and faults here as it would there.
+    pub(crate) fn msr_ranges(&self) -> Vec<Range<u32>> {
+        self.ranges().collect()
+    }
+
+    fn ranges(&self) -> impl Iterator<Item = Range<u32>> {
+        intel::msr_ranges(self.generation).into_iter().flatten()
+    }
+
+    /// Whether the device has a register that no filter reaches, because it is the x2APIC's.
+    pub(crate) fn needs_invalid_msr_exits(&self) -> bool {
+        false
+    }
+
+    pub(crate) fn owns_msr(&self, index: u32) -> bool {
+        self.ranges().any(|range| range.contains(&index))
+    }
+
+    /// `value` of IA32_MISC_ENABLE, with the bits that describe the PMU put right.
+    pub(crate) fn misc_enable(&self, value: u64) -> u64 {
+        if self.generation.vendor != Vendor::Intel {
+            return value;
+        }
+        let value = value | MISC_ENABLE_PERFMON | MISC_ENABLE_BTS_UNAVAILABLE;
+        match self.pebs() {
+            Some(_) => value & !MISC_ENABLE_PEBS_UNAVAILABLE,
+            None => value | MISC_ENABLE_PEBS_UNAVAILABLE,
+        }
+    }
+
+    pub(super) fn has(&self, feature: Feature) -> bool {
+        self.features.contains(feature)
+    }
+
+    /// The fourth counts slots, so it goes with top-down.
+    pub(super) fn fixed_counters(&self) -> u8 {
+        let most = if self.has(Feature::Topdown) { 4 } else { 3 };
+        self.generation.fixed_counters.min(most)
+    }
+
+    pub(super) fn general(&self, number: u32) -> Option<CounterId> {
+        CounterId::general(number).filter(|_| number < self.general_counters.into())
+    }
+
+    pub(super) fn fixed(&self, number: u32) -> Option<CounterId> {
+        CounterId::fixed(number).filter(|_| number < self.fixed_counters().into())
+    }
+
+    /// The bits of all general counters in the global registers.
+    pub(super) fn general_bits(&self) -> u64 {
+        (1 << self.general_counters) - 1
+    }
+
+    pub(super) fn pebs(&self) -> Option<Pebs> {
+        self.generation.pebs.filter(|_| self.has(Feature::Precise))
+    }
+
+    pub(super) fn has_adaptive_pebs(&self) -> bool {
+        self.pebs().is_some_and(|pebs| pebs.format.is_adaptive())
+    }
+
+    pub(super) fn lbr(&self) -> Option<LbrFormat> {
+        self.generation.lbr.filter(|_| self.has(Feature::Lbr))
+    }
+}

@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Last branch records (Intel SDM, volume 3B, "Last Branch Records").
+
+pub(crate) const IA32_LBR_INFO_0: u32 = 0x1200;
+pub(crate) const IA32_LBR_CTL: u32 = 0x14ce;
+pub(crate) const IA32_LBR_DEPTH: u32 = 0x14cf;
+pub(crate) const IA32_LBR_FROM_0: u32 = 0x1500;
+pub(crate) const IA32_LBR_TO_0: u32 = 0x1600;
+
+pub(crate) const LBR_CTL_EN: u64 = 1 << 0;
+pub(crate) const LBR_CTL_OS: u64 = 1 << 1;
+pub(crate) const LBR_CTL_USR: u64 = 1 << 2;
+pub(crate) const LBR_CTL_CALL_STACK: u64 = 1 << 3;
+pub(crate) const LBR_CTL_COND: u64 = 1 << 16;
+pub(crate) const LBR_CTL_NEAR_REL_JMP: u64 = 1 << 17;
+pub(crate) const LBR_CTL_NEAR_IND_JMP: u64 = 1 << 18;
+pub(crate) const LBR_CTL_NEAR_REL_CALL: u64 = 1 << 19;
+pub(crate) const LBR_CTL_NEAR_IND_CALL: u64 = 1 << 20;
+pub(crate) const LBR_CTL_NEAR_RET: u64 = 1 << 21;
+pub(crate) const LBR_CTL_OTHER_BRANCH: u64 = 1 << 22;
+pub(crate) const LBR_CTL_TYPES: u64 = 0x7f << 16;
+
+/// The values that IA32_LBR_DEPTH takes.
+pub(crate) const LBR_DEPTHS: [u64; 3] = [8, 16, 32];
+
+pub(crate) const LBR_INFO_TYPE_SHIFT: u32 = 56;
+pub(crate) const LBR_INFO_CYCLES_VALID: u64 = 1 << 60;
+pub(crate) const LBR_INFO_ABORT: u64 = 1 << 61;
+pub(crate) const LBR_INFO_IN_TSX: u64 = 1 << 62;
+pub(crate) const LBR_INFO_MISPREDICTED: u64 = 1 << 63;
+
+/// A family of branch registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LbrFormat {
+    Architectural,
+}
+
+impl LbrFormat {
+    /// The number of entries after a reset, which is also the most.
+    pub(crate) fn depth(self) -> u8 {
+        32
+    }
+
+    /// The format field of IA32_PERF_CAPABILITIES.
+    pub(crate) fn capability(self) -> u64 {
+        match self {
+            Self::Architectural => 0x3f,
+        }
+    }
+}
