@@ -7,6 +7,7 @@
 mod classify;
 pub(crate) mod event;
 pub(crate) mod generation;
+pub(crate) mod ibs;
 pub(crate) mod intel;
 pub(crate) mod lbr;
 pub(crate) mod model;
