@@ -4,7 +4,21 @@
 
 #![allow(dead_code, unused_imports)]
 
+#[macro_use]
+mod logging;
+
 mod device;
 mod guest;
+mod kvm;
+#[cfg(feature = "serde")]
+mod names;
 mod sample;
+mod source;
 mod spec;
+mod stats;
+mod trace;
+
+pub use device::{Feature, Features, StateError, UnknownName};
+pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};
+pub use spec::model::Model;
+pub use stats::{Exits, Stats};

@@ -12,6 +12,7 @@ use clap::{Args, Parser};
 use crate::assets::Assets;
 use crate::host::HostArgs;
 use crate::pmu::PmuOptions;
+use crate::probe::ProbeArgs;
 
 /// One mebibyte.
 pub const MIB: u64 = 1 << 20;
@@ -26,6 +27,8 @@ pub struct Cli {
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Subcommand {
+    /// Say what this host can back, and why not the rest
+    Probe(ProbeArgs),
     /// Boot a guest, run CMD in it and exit with its status
     #[command(after_help = STATUS_HELP)]
     Run(RunArgs),

@@ -13,6 +13,7 @@ mod host;
 mod image;
 mod kernel_args;
 mod pmu;
+mod probe;
 mod run;
 mod vmm;
 
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
 /// Runs a subcommand and returns its exit status.
 fn dispatch(cli: Cli) -> Result<u8> {
     match cli.subcommand {
+        Subcommand::Probe(args) => probe::probe(&args),
         Subcommand::Run(args) => run::run(args),
         Subcommand::Emulate(args) => emulated::emulate(&args),
         Subcommand::Perf { assets, args } => {

@@ -5,10 +5,24 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use vm_pmu::{Config, Counters, Model};
+
+use crate::host;
 
 /// The PMU's options. They reach the VMM as JSON when it runs in the emulated host.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
-pub struct PmuOptions {}
+pub struct PmuOptions {
+    /// The PMU and CPU identity that the guest sees: icx, spr, gnr, srf or zen4 [default: the
+    /// host's own; spr in the emulated host]
+    #[arg(long)]
+    pub model: Option<Model>,
+    /// Where counts come from: hardware, clock or exact [default: the best that the host has]
+    #[arg(long, value_name = "SOURCE")]
+    pub counters: Option<Counters>,
+    /// Catch RDPMC even while the guest has no event open
+    #[arg(long)]
+    pub hold_rdpmc_trap: bool,
+}
 
 impl PmuOptions {
     /// The input files that the options name. Each is copied into the emulated host, and its path
@@ -16,7 +30,13 @@ impl PmuOptions {
     pub fn files_mut(&mut self) -> Vec<&mut PathBuf> {
         Vec::new()
     }
-}
 
-/// The totals that `--stats` writes.
-pub type Stats = serde_json::Map<String, serde_json::Value>;
+    /// The library's configuration, on the host where this process runs.
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.model = self.model.or(host::is_emulated().then_some(Model::Spr));
+        config.counters = self.counters;
+        config.hold_rdpmc_trap = self.hold_rdpmc_trap;
+        config
+    }
+}

@@ -50,6 +50,10 @@ pub(crate) trait Vcpu {
     /// The guest's time-stamp counter.
     fn tsc(&self) -> Option<u64>;
 
+    /// Whether the next instruction is not what runs next, because the vCPU is halted or an
+    /// interrupt or exception is already on its way in.
+    fn is_diverted(&self) -> bool;
+
     /// Memory through the current page tables.
     fn linear(&self) -> Linear<'_> {
         Linear::new(self.physical(), self.cpu().paging)

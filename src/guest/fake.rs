@@ -101,4 +101,8 @@ impl Vcpu for FakeVcpu {
     fn tsc(&self) -> Option<u64> {
         Some(self.tsc)
     }
+
+    fn is_diverted(&self) -> bool {
+        false
+    }
 }

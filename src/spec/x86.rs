@@ -15,6 +15,7 @@ pub(crate) const RFLAGS_PF: u64 = 1 << 2;
 pub(crate) const RFLAGS_ZF: u64 = 1 << 6;
 pub(crate) const RFLAGS_SF: u64 = 1 << 7;
 pub(crate) const RFLAGS_TF: u64 = 1 << 8;
+pub(crate) const RFLAGS_IF: u64 = 1 << 9;
 pub(crate) const RFLAGS_OF: u64 = 1 << 11;
 pub(crate) const RFLAGS_RF: u64 = 1 << 16;
 

@@ -24,7 +24,7 @@ use self::vm::Vm;
 use crate::channel::{Kind, Sink};
 use crate::console::Console;
 use crate::exit::OutputClosed;
-use crate::pmu::{PmuOptions, Stats};
+use crate::pmu::PmuOptions;
 
 /// Everything that defines a guest.
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,32 +45,33 @@ pub struct Config {
 /// Runs a guest until its agent has sent an exit status. `sink` gets the agent's messages, and
 /// then the totals, even if the guest failed.
 pub fn run(config: &Config, sink: &mut dyn Sink) -> Result<()> {
-    let vm = Vm::new(config.memory)?;
+    let vm = Vm::new(config.memory, &config.pmu.config())?;
     let entry = boot::load(&vm.memory, config)?;
-    let vcpus = (0..config.cpus)
+    let mut vcpus = (0..config.cpus)
         .map(|index| Vcpu::new(&vm, index, config.cpus, entry))
         .collect::<Result<Vec<_>>>()
         .context("cannot create a vCPU")?;
 
     let mut console = Console::new(config.console);
     let devices = Devices::new(&vm, &mut console, sink)?;
-    let result = run_vcpus(vcpus, &devices, config.timeout);
+    let result = run_vcpus(&mut vcpus, &devices, config.timeout);
     drop(devices);
     if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
         console.show_tail();
     }
 
-    let stats = Stats::new();
+    let mut stats = vm_pmu::Stats::default();
+    vcpus.iter_mut().for_each(|vcpu| stats += vcpu.stats());
     let stats = serde_json::to_string_pretty(&stats)? + "\n";
     result.and(sink.send(Kind::Stats, stats.as_bytes()))
 }
 
 /// Runs each vCPU on a thread, until one of them ends or the time is up.
-fn run_vcpus(vcpus: Vec<Vcpu>, devices: &Devices, timeout: Option<Duration>) -> Result<()> {
+fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, timeout: Option<Duration>) -> Result<()> {
     let control = &Control::new()?;
     thread::scope(|scope| {
         let mut threads = Vec::new();
-        let started = vcpus.into_iter().enumerate().try_for_each(|(index, vcpu)| {
+        let started = vcpus.iter_mut().enumerate().try_for_each(|(index, vcpu)| {
             let thread = thread::Builder::new().name(format!("vcpu{index}"));
             threads.push(thread.spawn_scoped(scope, move || vcpu.run(devices, control))?);
             Ok(())

@@ -8,9 +8,10 @@ use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_bindings::{Msrs, kvm_msr_entry};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use vm_memory::GuestAddress;
+use vm_memory::{GuestAddress, GuestMemoryMmap};
+use vm_pmu::{Claim, Stats, VcpuPmu};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
@@ -24,17 +25,18 @@ const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
 /// A signal that lands just outside `KVM_RUN` is lost, so it is sent again this often.
 const KICK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A vCPU that has not run yet.
-pub struct Vcpu {
+/// A vCPU and its PMU.
+pub struct Vcpu<'a> {
     fd: VcpuFd,
+    pmu: VcpuPmu<&'a GuestMemoryMmap>,
 }
 
-impl Vcpu {
+impl<'a> Vcpu<'a> {
     /// Creates vCPU `index` of `cpus`. The first starts at `entry`; the others wait for it.
-    pub fn new(vm: &Vm, index: u8, cpus: u8, entry: GuestAddress) -> Result<Self> {
+    pub fn new(vm: &'a Vm, index: u8, cpus: u8, entry: GuestAddress) -> Result<Self> {
         let fd = vm.fd.create_vcpu(index.into())?;
-        let supported = vm.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        let cpuid = cpuid::for_vcpu(&supported, index, cpus)?;
+        let mut cpuid = cpuid::for_vcpu(&vm.cpuid, index, cpus)?;
+        vm.pmu.patch_cpuid(&mut cpuid)?;
         fd.set_cpuid2(&cpuid).context("KVM refused the CPUID")?;
 
         let msrs = FIRMWARE_MSRS.map(|(index, data)| kvm_msr_entry {
@@ -47,14 +49,25 @@ impl Vcpu {
         if index == 0 {
             boot::enter(&fd, entry)?;
         }
-        Ok(Self { fd })
+        let pmu = vm.pmu.create_vcpu(&fd, &vm.memory)?;
+        Ok(Self { fd, pmu })
+    }
+
+    pub fn stats(&mut self) -> Stats {
+        self.pmu.stats()
     }
 
     /// Runs the vCPU on this thread until the agent sends its exit status or `control` stops it.
-    pub fn run(mut self, devices: &Devices, control: &Control) -> Result<()> {
+    pub fn run(&mut self, devices: &Devices, control: &Control) -> Result<()> {
         let _running = control.enlist();
+        self.pmu.bind_thread()?;
         while !control.stopping.load(Ordering::Acquire) {
-            let exit = match self.fd.run() {
+            self.pmu.before_run(&mut self.fd)?;
+            let exit = self.fd.run();
+            if self.pmu.handle_exit(&exit) == Claim::Mine {
+                continue;
+            }
+            let exit = match exit {
                 Ok(exit) => exit,
                 // A signal arrived, or the vCPU has just received its startup IPI.
                 Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => continue,
@@ -69,6 +82,9 @@ impl Vcpu {
                         break;
                     }
                 }
+                // KVM found these invalid, and shows them only because the PMU asked to see such.
+                VcpuExit::X86Rdmsr(read) => *read.error = 1,
+                VcpuExit::X86Wrmsr(write) => *write.error = 1,
                 VcpuExit::Shutdown => bail!("{} (triple fault)", devices::RESET),
                 exit => bail!("the vCPU stopped with the unexpected exit {exit:x?}"),
             }

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Creates the VM: its memory and interrupt controllers.
+//! Creates the VM: its memory, interrupt controllers and PMU.
 
 use anyhow::{Context, Result};
-use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_pmu::{Config, Host, VmPmu};
 
 use super::layout;
 use crate::channel::{MAX_PAYLOAD, mailbox};
@@ -13,14 +14,16 @@ use crate::host;
 
 /// A VM that has no vCPU yet.
 pub struct Vm {
-    pub kvm: Kvm,
+    /// The CPUID that KVM supports.
+    pub cpuid: CpuId,
+    pub pmu: VmPmu,
     pub fd: VmFd,
     /// Declared after `fd`, so that it is unmapped after the VM has gone.
     pub memory: GuestMemoryMmap,
 }
 
 impl Vm {
-    pub fn new(ram_size: u64) -> Result<Self> {
+    pub fn new(ram_size: u64, pmu: &Config) -> Result<Self> {
         let kvm = host::open_kvm()?;
         let memory = allocate(ram_size)?;
         let fd = kvm.create_vm().context("cannot create a VM")?;
@@ -38,7 +41,15 @@ impl Vm {
         }
         fd.create_irq_chip()
             .context("cannot create the interrupt controllers")?;
-        Ok(Self { kvm, fd, memory })
+        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+        let pmu = VmPmu::new(&Host::probe(&kvm)?, &fd, &cpuid, pmu)?;
+        pmu.install_msr_filter(&fd)?;
+        Ok(Self {
+            cpuid,
+            pmu,
+            fd,
+            memory,
+        })
     }
 }
 

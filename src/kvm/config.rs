@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The embedder's choices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::device::{Features, UnknownName};
+use crate::spec::model::Model;
+
+/// Where counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Counters {
+    /// The guest's CPU time, as cycles at the TSC's rate.
+    Clock,
+}
+
+impl Counters {
+    /// Every source, the most preferred first.
+    pub const ALL: &[Self] = &[Self::Clock];
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Clock => "clock",
+        })
+    }
+}
+
+impl FromStr for Counters {
+    type Err = UnknownName;
+
+    fn from_str(name: &str) -> Result<Self, UnknownName> {
+        UnknownName::choose("source of counts", name, Self::ALL)
+    }
+}
+
+/// How to build a VM's PMU. Start from [`Config::default`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The PMU that the guest sees.
+    ///
+    /// Naming one also gives the guest that processor's vendor, family and model, from which the
+    /// guest picks its speculation mitigations. `None` keeps the identity in the embedder's CPUID,
+    /// and serves the PMU that Linux expects under it.
+    pub model: Option<Model>,
+    /// Where counts come from. `None` takes the best that the host has.
+    pub counters: Option<Counters>,
+    /// Offer at most these features, so that the guest can move to every host of a pool.
+    pub baseline: Option<Features>,
+    /// Offer at most this many general counters, for the same reason.
+    pub max_counters: Option<u8>,
+    /// The signal that takes a vCPU out of the guest. The library installs its handler, so nothing
+    /// else in the process may use it. The default is `SIGRTMIN + 1`.
+    pub kick_signal: libc::c_int,
+    /// Catch RDPMC even while the guest has no event open.
+    ///
+    /// That costs 40 exits a second on each vCPU, and delays the guest's own hardware breakpoints
+    /// by up to 30 ms.
+    pub hold_rdpmc_trap: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            model: None,
+            counters: None,
+            baseline: None,
+            max_counters: None,
+            kick_signal: libc::SIGRTMIN() + 1,
+            hold_rdpmc_trap: false,
+        }
+    }
+}

@@ -1,0 +1,350 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The one owner of `KVM_SET_GUEST_DEBUG`.
+//!
+//! That call replaces all four of the guest's debug registers. They go, in this order, to the
+//! embedder's debugger, the RDPMC trap, what the tracer needs, the guest's own breakpoints, and
+//! what the tracer would like.
+
+use kvm_bindings::{
+    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_INJECT_DB, KVM_GUESTDBG_SINGLESTEP,
+    KVM_GUESTDBG_USE_HW_BP, kvm_debug_exit_arch, kvm_debugregs, kvm_guest_debug,
+};
+use kvm_ioctls::VcpuFd;
+
+use super::error::{Action, Error};
+use crate::spec::x86::VECTOR_DB;
+use crate::stats::Stats;
+use crate::trace::Watch;
+
+const REGISTERS: usize = 4;
+const DR6_HITS: u64 = 0xf;
+pub(super) const DR6_BS: u64 = 1 << 14;
+/// General detect, single step and task switch.
+const DR6_OTHER: u64 = 7 << 13;
+const DR7_FIXED: u64 = 1 << 10;
+
+/// A debug register's address, and its R/W and LEN fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Breakpoint {
+    address: u64,
+    condition: u64,
+}
+
+impl Breakpoint {
+    fn code(address: u64) -> Self {
+        let condition = 0;
+        Self { address, condition }
+    }
+
+    fn enabled(addresses: &[u64], dr7: u64, number: usize) -> Option<Self> {
+        (dr7 >> (2 * number) & 3 != 0).then(|| Self {
+            address: addresses[number],
+            condition: dr7 >> (16 + 4 * number) & 0xf,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Owner {
+    Embedder,
+    Pmu,
+    /// With the number that the guest knows the register by.
+    Guest(usize),
+}
+
+type Slots = [Option<(Breakpoint, Owner)>; REGISTERS];
+
+/// Shares one vCPU's debug registers.
+#[derive(Default)]
+pub(super) struct Debug {
+    pub(super) watch: Watch,
+    embedder: kvm_guest_debug,
+    /// The guest's breakpoints, and whether each was enabled at the last look. A disabled one is
+    /// kept until its address changes, as its task is probably just switched out.
+    guest: [Option<(Breakpoint, bool)>; REGISTERS],
+    slots: Slots,
+    displacing: bool,
+    /// What KVM has been told.
+    applied: Option<kvm_guest_debug>,
+}
+
+impl Debug {
+    pub(super) fn has_debugger(&self) -> bool {
+        self.embedder.control & KVM_GUESTDBG_ENABLE != 0
+    }
+
+    pub(super) fn set_debugger(&mut self, setup: &kvm_guest_debug) -> Result<(), Error> {
+        if embedder_slots(setup).iter().all(Option::is_some) {
+            return Err(Error::DebugConflict(
+                "RDPMC needs one of the four debug registers",
+            ));
+        }
+        self.embedder = *setup;
+        if !self.has_debugger() {
+            self.embedder = kvm_guest_debug::default();
+        }
+        Ok(())
+    }
+
+    /// Whether `exit` is for the embedder's debugger.
+    pub(super) fn is_embedders(&self, exit: &kvm_debug_exit_arch) -> bool {
+        let stepped =
+            self.embedder.control & KVM_GUESTDBG_SINGLESTEP != 0 && exit.dr6 & DR6_BS != 0;
+        exit.exception != u32::from(VECTOR_DB)
+            || stepped
+            || self.hits(exit.dr6).any(|owner| owner == Owner::Embedder)
+    }
+
+    fn hits(&self, dr6: u64) -> impl Iterator<Item = Owner> {
+        let hit = move |(number, slot): (usize, Option<(_, Owner)>)| {
+            Some(slot.filter(|_| dr6 >> number & 1 != 0)?.1)
+        };
+        self.slots.into_iter().enumerate().filter_map(hit)
+    }
+
+    /// Reads the guest's own debug registers, whose writes cause no exit.
+    pub(super) fn learn(&mut self, vcpu: &VcpuFd, stats: &mut Stats) -> Result<(), Error> {
+        let registers = vcpu.get_debug_regs().action("read the debug registers")?;
+        let late = self.take_in(&registers);
+        if late > 0 {
+            stats.guest_breakpoints_late += late;
+            warn_once!(
+                "the guest set a hardware breakpoint while its PMU was in use; one takes effect up \
+                 to 30 ms late, unless its task has a perf event"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns how many breakpoints were enabled without being in effect.
+    fn take_in(&mut self, registers: &kvm_debugregs) -> u64 {
+        let overridden = self.slots.iter().any(Option::is_some);
+        let mut late = 0;
+        for (number, known) in self.guest.iter_mut().enumerate() {
+            let old = known.map(|(breakpoint, _)| breakpoint);
+            let new = Breakpoint::enabled(&registers.db, registers.dr7, number);
+            late += u64::from(overridden && new.is_some() && new != old);
+            let kept = old.filter(|old| old.address == registers.db[number]);
+            *known = new.or(kept).map(|breakpoint| (breakpoint, new.is_some()));
+        }
+        late
+    }
+
+    /// The DR6 bits that the guest is owed for a debug exit, if the exit is owed to it at all.
+    pub(super) fn guest_share(
+        &mut self,
+        dr6: u64,
+        vcpu: &VcpuFd,
+        stats: &mut Stats,
+    ) -> Result<Option<u64>, Error> {
+        if self.hits(dr6).any(|owner| owner != Owner::Pmu) {
+            self.learn(vcpu, stats)?;
+        }
+        let mut share = dr6 & DR6_OTHER;
+        for (slot, used) in self.slots.into_iter().enumerate() {
+            if let Some((breakpoint, Owner::Guest(number))) = used
+                && dr6 >> slot & 1 != 0
+                && self.guest[number] == Some((breakpoint, true))
+            {
+                share |= 1 << number;
+            }
+        }
+        // INT1 sets no bit.
+        Ok((share != 0 || self.hits(dr6).next().is_none()).then_some(share))
+    }
+
+    /// Raises #DB in the guest, with `share` in its DR6.
+    pub(super) fn inject(&self, vcpu: &VcpuFd, share: u64) -> Result<(), Error> {
+        let mut registers = vcpu.get_debug_regs().action("read the debug registers")?;
+        registers.dr6 = registers.dr6 & !DR6_HITS | share;
+        vcpu.set_debug_regs(&registers).action("write DR6")?;
+        let mut setup = self.applied.unwrap_or_default();
+        setup.control |= KVM_GUESTDBG_INJECT_DB;
+        match vcpu.set_guest_debug(&setup) {
+            // Another exception is on its way in, which outranks this one.
+            Err(error) if error.errno() == libc::EBUSY => Ok(()),
+            result => result.action("raise a debug exception"),
+        }
+    }
+
+    /// Whether a breakpoint that the guest would not hear of is set on the instruction at `pc`.
+    pub(super) fn stops_at(&self, pc: u64) -> bool {
+        self.slots.iter().flatten().any(|(breakpoint, owner)| {
+            *breakpoint == Breakpoint::code(pc)
+                && match owner {
+                    Owner::Embedder => false,
+                    Owner::Pmu => true,
+                    Owner::Guest(number) => self.guest[*number].is_none_or(|(_, on)| !on),
+                }
+        })
+    }
+
+    /// Shares out the registers. Returns whether an enabled breakpoint of the guest's got none.
+    fn assign(&mut self, trap: Option<u64>) -> bool {
+        let mut slots = embedder_slots(&self.embedder);
+        let mut place = |wish| {
+            let fits = |slot: &&mut Option<_>| slot.is_none_or(|placed| placed == wish);
+            slots
+                .iter_mut()
+                .find(fits)
+                .map(|slot| *slot = Some(wish))
+                .is_some()
+        };
+        let ours = |address| (Breakpoint::code(address), Owner::Pmu);
+        let guests = |enabled| {
+            let numbered = self.guest.into_iter().enumerate();
+            numbered.filter_map(move |(number, known)| {
+                Some((
+                    known.filter(|(_, on)| *on == enabled)?.0,
+                    Owner::Guest(number),
+                ))
+            })
+        };
+        let mut displaced = false;
+        // Without a breakpoint of ours, KVM gives the guest its own.
+        if trap.is_some() || self.watch != Watch::default() {
+            for address in [trap].into_iter().chain(self.watch.needed).flatten() {
+                place(ours(address));
+            }
+            for wish in guests(true) {
+                displaced |= !place(wish);
+            }
+            for wish in guests(false).chain(self.watch.wanted.into_iter().flatten().map(ours)) {
+                place(wish);
+            }
+        }
+        self.slots = slots;
+        displaced
+    }
+
+    /// Tells KVM, if anything has changed. `trap` is the address of the RDPMC trap.
+    pub(super) fn apply(
+        &mut self,
+        vcpu: &VcpuFd,
+        trap: Option<u64>,
+        stats: &mut Stats,
+    ) -> Result<(), Error> {
+        let displacing = self.assign(trap);
+        if displacing && !self.displacing {
+            stats.guest_breakpoints_displaced += 1;
+            warn_once!(
+                "a hardware breakpoint of the guest's is out of effect at times, as its PMU needs \
+                 the debug register: use fewer while profiling"
+            );
+        }
+        self.displacing = displacing;
+
+        let mut setup = kvm_guest_debug {
+            control: self.embedder.control,
+            ..kvm_guest_debug::default()
+        };
+        for (number, slot) in self.slots.iter().enumerate() {
+            if let Some((breakpoint, _)) = slot {
+                setup.control |= KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP;
+                setup.arch.debugreg[number] = breakpoint.address;
+                setup.arch.debugreg[7] |=
+                    DR7_FIXED | 2 << (2 * number) | breakpoint.condition << (16 + 4 * number);
+            }
+        }
+        if self.watch.block_interrupts {
+            setup.control |= KVM_GUESTDBG_BLOCKIRQ;
+        }
+        // KVM forgets an embedder's single step whenever the registers are written.
+        if self.applied != Some(setup) || setup.control & KVM_GUESTDBG_SINGLESTEP != 0 {
+            match vcpu.set_guest_debug(&setup) {
+                Err(error) if error.errno() == libc::EINVAL => return Err(Error::Confidential),
+                result => result.action("set breakpoints")?,
+            }
+            self.applied = Some(setup);
+        }
+        Ok(())
+    }
+}
+
+/// The embedder's breakpoints, which keep their numbers.
+fn embedder_slots(setup: &kvm_guest_debug) -> Slots {
+    let needed = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP;
+    let registers = &setup.arch.debugreg;
+    let dr7 = if setup.control & needed == needed {
+        registers[7]
+    } else {
+        0
+    };
+    std::array::from_fn(|number| {
+        Some((
+            Breakpoint::enabled(registers, dr7, number)?,
+            Owner::Embedder,
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Eight-byte write watchpoints at 0x1000, 0x2000 and so on.
+    fn watchpoints(count: usize) -> kvm_debugregs {
+        let mut registers = kvm_debugregs::default();
+        for number in 0..count {
+            registers.db[number] = 0x1000 * (number as u64 + 1);
+            registers.dr7 |= 2 << (2 * number) | 0b1001 << (16 + 4 * number);
+        }
+        registers
+    }
+
+    fn owners(debug: &Debug) -> Vec<Owner> {
+        debug.hits(DR6_HITS).collect()
+    }
+
+    #[test]
+    fn the_guest_gets_the_registers_that_are_not_needed() {
+        let mut debug = Debug::default();
+        assert_eq!(debug.take_in(&watchpoints(3)), 0);
+        debug.watch.wanted = [Some(0x30), None];
+        assert!(!debug.assign(Some(0x10)));
+        let guest = Owner::Guest;
+        assert_eq!(owners(&debug), [Owner::Pmu, guest(0), guest(1), guest(2)]);
+        debug.watch.needed = [Some(0x20), Some(0x10), None];
+        assert!(debug.assign(Some(0x10)));
+        assert_eq!(owners(&debug), [Owner::Pmu, Owner::Pmu, guest(0), guest(1)]);
+    }
+
+    #[test]
+    fn a_switched_out_watchpoint_is_late_only_once() {
+        let mut debug = Debug::default();
+        debug.assign(Some(0x10));
+        assert_eq!(debug.take_in(&watchpoints(1)), 1);
+        debug.take_in(&kvm_debugregs {
+            dr7: 0,
+            ..watchpoints(1)
+        });
+        debug.assign(Some(0x10));
+        assert_eq!(owners(&debug), [Owner::Pmu, Owner::Guest(0)]);
+        assert_eq!(debug.take_in(&watchpoints(1)), 0);
+    }
+
+    #[test]
+    fn a_debugger_keeps_its_register_numbers_but_not_all_four() {
+        let mut setup = kvm_guest_debug {
+            control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP,
+            ..kvm_guest_debug::default()
+        };
+        let mut debug = Debug::default();
+        setup.arch.debugreg[7] = 0xaa;
+        assert!(matches!(
+            debug.set_debugger(&setup),
+            Err(Error::DebugConflict(_))
+        ));
+        setup.arch.debugreg[7] = 0x02;
+        debug.set_debugger(&setup).unwrap();
+        debug.assign(Some(0x10));
+        let exit = |dr6| kvm_debug_exit_arch {
+            exception: VECTOR_DB.into(),
+            dr6,
+            ..kvm_debug_exit_arch::default()
+        };
+        assert!(debug.is_embedders(&exit(1)));
+        assert!(!debug.is_embedders(&exit(2)));
+    }
+}

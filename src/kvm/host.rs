@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What a host can back.
+
+use std::time::Duration;
+
+use kvm_bindings::CpuId;
+use kvm_ioctls::Kvm;
+
+use super::trial::Trial;
+use super::vm::leaves_of;
+use super::{Config, Counters, Error};
+use crate::device::{Backing, Feature, Features, Profile, identity_of};
+use crate::source::clock::{self, Pacer};
+use crate::spec::model::Model;
+
+/// The findings of a probe of this machine. One probe serves any number of VMs.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub(super) trap_cost: Duration,
+    clock_event: Result<(), String>,
+}
+
+/// What a guest gets from a [`Host`], under one [`Config`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Where counts come from.
+    pub counters: Counters,
+    /// The model whose PMU the guest sees. `None` for the architectural counters alone.
+    pub model: Option<Model>,
+    /// The number of general counters.
+    pub general_counters: u8,
+    /// What works.
+    pub features: Features,
+    /// Every other feature, and why it does not work.
+    pub missing: Vec<(Feature, &'static str)>,
+    /// The missing features that this model cannot hide. They read zero, or empty.
+    pub unhidden: Features,
+    /// What else a reader of the guest's numbers has to know.
+    pub notes: Vec<String>,
+}
+
+impl Host {
+    /// Runs a few known instructions in a throwaway VM, and tries the host's `perf_event`s.
+    ///
+    /// It fails where no PMU can work, with an error that names the cure.
+    pub fn probe(kvm: &Kvm) -> Result<Self, Error> {
+        let mut trial = Trial::new(kvm)?;
+        trial.check_rdpmc()?;
+        Ok(Self {
+            trap_cost: trial.time_msr_trap()?,
+            clock_event: Pacer::open_event(0).map(drop).map_err(|e| e.to_string()),
+        })
+    }
+
+    /// The median time that this host takes to enter a guest and come back.
+    pub fn trap_cost(&self) -> Duration {
+        self.trap_cost
+    }
+
+    /// What a guest with this `cpuid` would get.
+    pub fn offer(&self, cpuid: &CpuId, config: &Config) -> Result<Offer, Error> {
+        Ok(self.plan(cpuid, config)?.1)
+    }
+
+    pub(super) fn plan(&self, cpuid: &CpuId, config: &Config) -> Result<(Profile, Offer), Error> {
+        let identity = (config.model.map(Model::identity))
+            .or_else(|| identity_of(&leaves_of(cpuid)))
+            .ok_or(Error::Cpuid("names neither Intel nor AMD, so name a model"))?;
+        let counters = config.counters.unwrap_or(Counters::Clock);
+        let backed = self.backing(counters)?;
+        let pinned = Backing {
+            features: backed
+                .features
+                .intersection(config.baseline.unwrap_or(backed.features)),
+            general_counters: backed
+                .general_counters
+                .min(config.max_counters.unwrap_or(u8::MAX)),
+        };
+        let profile = Profile::new(identity, pinned);
+        let reason = |feature| {
+            if !profile.supported().contains(feature) {
+                "this model does not have it"
+            } else if !backed.features.contains(feature) {
+                why_unbacked(counters, feature)
+            } else if !pinned.features.contains(feature) {
+                "the baseline leaves it out"
+            } else {
+                "it depends on another feature that is missing"
+            }
+        };
+        let missing = Feature::ALL
+            .iter()
+            .filter(|f| !profile.features().contains(**f));
+        let offer = Offer {
+            counters,
+            model: profile.model(),
+            general_counters: profile.general_counters(),
+            features: profile.features(),
+            missing: missing
+                .map(|feature| (*feature, reason(*feature)))
+                .collect(),
+            unhidden: profile.unhidden(),
+            notes: self.notes(counters),
+        };
+        Ok((profile, offer))
+    }
+
+    fn backing(&self, counters: Counters) -> Result<Backing, Error> {
+        match counters {
+            Counters::Clock => Ok(clock::backing()),
+        }
+    }
+
+    fn notes(&self, counters: Counters) -> Vec<String> {
+        match counters {
+            Counters::Clock => vec![
+                "cycles are the guest's CPU time at the TSC's rate; a ring's share is estimated"
+                    .into(),
+                match &self.clock_event {
+                    Ok(()) => "a cpu-clock event paces the samples".into(),
+                    Err(error) => format!("a timer paces the samples, as cpu-clock gives: {error}"),
+                },
+                "any other event that the guest can open reads zero".into(),
+            ],
+        }
+    }
+}
+
+fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {
+    match (feature, counters) {
+        (Feature::MemoryLevels | Feature::LbrMispredict | Feature::LbrCycles, _) => {
+            "only the host's own records hold it, and the tracer cannot measure it"
+        }
+        (Feature::LbrCallStack | Feature::LbrCounters, _) => {
+            "it needs every instruction traced, which only the exact source does"
+        }
+        (_, Counters::Clock) => "the clock measures only time, as it is for hosts with no PMU",
+    }
+}

@@ -1,0 +1,24 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The adapter between KVM and the device.
+
+mod config;
+mod debug;
+mod doorbell;
+mod error;
+mod host;
+mod msr;
+mod pmi;
+mod rdpmc;
+mod state;
+mod trial;
+mod vcpu;
+mod view;
+mod vm;
+
+pub use config::{Config, Counters};
+pub use error::Error;
+pub use host::{Host, Offer};
+pub use state::VcpuState;
+pub use vcpu::{Claim, VcpuPmu};
+pub use vm::VmPmu;

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Catches RDPMC, which KVM never hands to userspace.
+//!
+//! With KVM's own PMU off, RDPMC raises #GP. A hardware breakpoint on the guest's #GP handler stops
+//! the vCPU there; we then supply the result and undo the exception.
+
+use std::time::{Duration, Instant};
+
+use iced_x86::Mnemonic;
+use kvm_bindings::kvm_segment;
+use kvm_ioctls::{SyncReg, VcpuFd};
+
+use crate::guest::{Cpu, Descriptor, Frame, Linear};
+use crate::sample::Ring;
+use crate::spec::x86::{CR4_PCE, RCX, RFLAGS_IF, RFLAGS_RF, VECTOR_GP};
+use crate::trace::decode;
+
+/// The least time between two looks that find the PMU unused.
+const QUIET: Duration = Duration::from_millis(10);
+/// How long ring 3 is taken to want RDPMC after CR4.PCE was last seen set.
+const PCE_MEMORY: Duration = Duration::from_secs(1);
+
+/// Decides when the breakpoint is set.
+///
+/// Any access to a PMU MSR sets it. It is released once two kicks in a row find no counter enabled,
+/// no debug store, CR4.PCE clear and interrupts open. Linux keeps a debug store from the first
+/// event that it opens until the last is closed, and reads a counter that it has just disabled
+/// with interrupts off.
+pub(super) struct Trap {
+    hold: bool,
+    /// The guest has no debug store to show that an event is open.
+    remembers_pce: bool,
+    armed: bool,
+    handler: Option<u64>,
+    quiet_since: Option<Instant>,
+    pce_seen: Option<Instant>,
+}
+
+impl Trap {
+    pub(super) fn new(hold: bool, remembers_pce: bool) -> Self {
+        Self {
+            hold,
+            remembers_pce,
+            armed: hold,
+            handler: None,
+            quiet_since: None,
+            pce_seen: None,
+        }
+    }
+
+    pub(super) fn is_armed(&self) -> bool {
+        self.armed
+    }
+
+    /// Where the breakpoint belongs.
+    pub(super) fn address(&self) -> Option<u64> {
+        self.handler.filter(|_| self.armed)
+    }
+
+    pub(super) fn arm(&mut self) {
+        (self.armed, self.quiet_since) = (true, None);
+    }
+
+    /// Follows the guest's IDT.
+    pub(super) fn track(&mut self, now: Instant, cpu: &Cpu, memory: &Linear) {
+        self.handler = cpu.handler(memory, VECTOR_GP);
+        if self.remembers_pce && cpu.paging.cr4 & CR4_PCE != 0 {
+            self.pce_seen = Some(now);
+        }
+    }
+
+    /// Releases the breakpoint if the guest has left the PMU alone.
+    pub(super) fn review(&mut self, now: Instant, cpu: &Cpu, in_use: bool) {
+        let pce = cpu.paging.cr4 & CR4_PCE != 0
+            || self.pce_seen.is_some_and(|seen| now - seen < PCE_MEMORY);
+        if self.hold || in_use || pce {
+            self.quiet_since = None;
+        } else if cpu.registers.rflags & RFLAGS_IF != 0 || self.handler.is_none() {
+            self.armed &= now - *self.quiet_since.get_or_insert(now) < QUIET;
+        }
+    }
+}
+
+/// An RDPMC that has raised #GP although the guest may execute it.
+pub(super) struct Rdpmc {
+    pub(super) ecx: u32,
+    /// With `rip` past the instruction.
+    frame: Frame,
+    code: Descriptor,
+    stack: Option<Descriptor>,
+}
+
+impl Rdpmc {
+    /// What raised the #GP at whose handler `cpu` stands, if it was such an RDPMC.
+    pub(super) fn find(cpu: &Cpu, memory: &Linear) -> Option<Self> {
+        let mut frame = Frame::of_fault(memory, cpu)?;
+        let faulted = cpu.after_return(memory, &frame)?;
+        let instruction = decode(memory, &faulted).ok()?;
+        let allowed = faulted.ring == Ring::Kernel || cpu.paging.cr4 & CR4_PCE != 0;
+        if instruction.mnemonic() != Mnemonic::Rdpmc || !allowed {
+            return None;
+        }
+        frame.rip = instruction.next_ip();
+        Some(Self {
+            ecx: cpu.registers.general[RCX] as u32,
+            code: cpu.descriptor(memory, frame.cs)?,
+            stack: cpu.descriptor(memory, frame.ss),
+            frame,
+        })
+    }
+
+    /// Resumes after the instruction, with `value` as its result.
+    pub(super) fn complete(&self, vcpu: &mut VcpuFd, value: u64) {
+        let (frame, sync) = (&self.frame, vcpu.sync_regs_mut());
+        (sync.regs.rax, sync.regs.rdx) = (value & 0xffff_ffff, value >> 32);
+        (sync.regs.rip, sync.regs.rsp) = (frame.rip, frame.rsp);
+        sync.regs.rflags = frame.rflags & !RFLAGS_RF;
+        if frame.cs != sync.sregs.cs.selector {
+            sync.sregs.cs = segment(frame.cs, Some(self.code));
+            sync.sregs.ss = segment(frame.ss, self.stack);
+            vcpu.set_sync_dirty_reg(SyncReg::SystemRegister);
+        }
+        vcpu.set_sync_dirty_reg(SyncReg::Register);
+    }
+}
+
+/// The register that loading `selector` would give.
+fn segment(selector: u16, descriptor: Option<Descriptor>) -> kvm_segment {
+    let register = kvm_segment {
+        selector,
+        dpl: (selector & 3) as u8,
+        unusable: u8::from(descriptor.is_none()),
+        ..kvm_segment::default()
+    };
+    descriptor.map_or(register, |descriptor| kvm_segment {
+        base: descriptor.base(),
+        limit: descriptor.limit(),
+        // Loading a segment marks it accessed.
+        type_: descriptor.field(40, 4) | 1,
+        s: descriptor.field(44, 1),
+        present: 1,
+        avl: descriptor.field(52, 1),
+        l: descriptor.field(53, 1),
+        db: descriptor.field(54, 1),
+        g: descriptor.field(55, 1),
+        ..register
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cpu(rflags: u64, cr4: u64) -> Cpu {
+        let mut cpu = Cpu::default();
+        (cpu.registers.rflags, cpu.paging.cr4) = (rflags, cr4);
+        cpu
+    }
+
+    /// Whether the trap is still armed after five kicks, 25 ms apart.
+    fn survives(mut trap: Trap, cpu: &Cpu, in_use: bool) -> bool {
+        let start = Instant::now();
+        trap.arm();
+        trap.handler = Some(0x1000);
+        trap.review(start, cpu, in_use);
+        assert!(trap.is_armed(), "one look is not enough");
+        for kick in 1..5 {
+            trap.review(start + kick * Duration::from_millis(25), cpu, in_use);
+        }
+        trap.is_armed()
+    }
+
+    #[test]
+    fn the_trap_is_released_only_when_no_rdpmc_can_follow() {
+        let trap = || Trap::new(false, false);
+        assert!(!survives(trap(), &cpu(RFLAGS_IF, 0), false));
+        assert!(survives(trap(), &cpu(RFLAGS_IF, 0), true));
+        assert!(survives(trap(), &cpu(RFLAGS_IF, CR4_PCE), false));
+        assert!(survives(trap(), &cpu(0, 0), false));
+        assert!(survives(Trap::new(true, false), &cpu(RFLAGS_IF, 0), false));
+    }
+}

@@ -1,0 +1,182 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A throwaway VM that runs a few known instructions, to see what this host really does.
+
+use std::time::{Duration, Instant};
+
+use kvm_bindings::{
+    KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ, KVM_MSR_EXIT_REASON_FILTER, kvm_dtable,
+    kvm_regs, kvm_segment, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{Kvm, SyncReg, VcpuExit, VcpuFd};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+
+use super::debug::Debug;
+use super::error::{Action, Error};
+use super::vm::{disable_kvm_pmu, filter_msrs};
+use crate::spec::x86::{PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
+use crate::stats::Stats;
+
+const MEMORY: usize = 0x1_0000;
+const PML4: u64 = 0x1000;
+const PDPT: u64 = 0x2000;
+const PD: u64 = 0x3000;
+const GDT: u64 = 0x4000;
+const IDT: u64 = 0x5000;
+const STACK: u64 = 0x7000;
+const GP_HANDLER: u64 = 0x8000;
+const CODE: u64 = 0x9000;
+
+const CODE_SELECTOR: u16 = 8;
+const GLOBAL_STATUS: u32 = 0x38e;
+
+/// A 64-bit vCPU in ring 0, without interrupts and without KVM's PMU.
+pub(super) struct Trial {
+    vcpu: VcpuFd,
+    // Dropped after the vCPU, which is what keeps the VM alive.
+    memory: GuestMemoryMmap,
+}
+
+impl Trial {
+    pub(super) fn new(kvm: &Kvm) -> Result<Self, Error> {
+        let flags = kvm.check_extension_raw(KVM_CAP_SET_GUEST_DEBUG2.into());
+        if flags.max(0).cast_unsigned() & KVM_GUESTDBG_BLOCKIRQ == 0 {
+            return Err(Error::Unsupported {
+                problem: "KVM cannot block interrupts for a debugger",
+                cure: "use a newer host kernel",
+            });
+        }
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY)]);
+        let memory = memory
+            .map_err(std::io::Error::other)
+            .action("allocate the probe's memory")?;
+        let vm = kvm.create_vm().action("create the probe's VM")?;
+        disable_kvm_pmu(&vm)?;
+        let range = GLOBAL_STATUS..GLOBAL_STATUS + 1;
+        filter_msrs(&vm, &[range], KVM_MSR_EXIT_REASON_FILTER)?;
+        let base = memory.get_host_address(GuestAddress(0));
+        let region = kvm_userspace_memory_region {
+            memory_size: MEMORY as u64,
+            userspace_addr: base.map_err(std::io::Error::other).action("map memory")? as u64,
+            ..kvm_userspace_memory_region::default()
+        };
+        // SAFETY: the region is all of `memory`, which outlives the only vCPU.
+        unsafe { vm.set_user_memory_region(region) }.action("map the probe's memory")?;
+        let vcpu = vm.create_vcpu(0).action("create the probe's vCPU")?;
+        let trial = Self { vcpu, memory };
+        trial.enter_long_mode()?;
+        Ok(trial)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        let written = self.memory.write_slice(bytes, GuestAddress(address));
+        written
+            .map_err(std::io::Error::other)
+            .action("fill the probe's memory")
+    }
+
+    fn enter_long_mode(&self) -> Result<(), Error> {
+        let link = PTE_PRESENT | PTE_WRITABLE | PTE_USER;
+        let interrupt_gate = 0x8e << 40 | u64::from(CODE_SELECTOR) << 16 | GP_HANDLER;
+        for (address, word) in [
+            (PML4, PDPT | link),
+            (PDPT, PD | link),
+            (PD, link | PTE_LARGE),
+            (GDT + u64::from(CODE_SELECTOR), 0x00af_9b00_0000_ffff),
+            (IDT + 16 * u64::from(VECTOR_GP), interrupt_gate),
+        ] {
+            self.write(address, &word.to_le_bytes())?;
+        }
+        // hlt
+        self.write(GP_HANDLER, &[0xf4])?;
+
+        let mut sregs = self.vcpu.get_sregs().action("read the probe's registers")?;
+        let table = |base| kvm_dtable {
+            base,
+            limit: 0xfff,
+            ..kvm_dtable::default()
+        };
+        (sregs.gdt, sregs.idt) = (table(GDT), table(IDT));
+        sregs.cs = kvm_segment {
+            selector: CODE_SELECTOR,
+            base: 0,
+            l: 1,
+            ..sregs.cs
+        };
+        // Protected mode, paging, PAE and long mode.
+        (sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer) = (0x8000_0031, PML4, 0x20, 0x500);
+        self.vcpu
+            .set_sregs(&sregs)
+            .action("set the probe's registers")
+    }
+
+    fn load(&self, code: &[u8], rcx: u32) -> Result<(), Error> {
+        self.write(CODE, code)?;
+        let regs = kvm_regs {
+            rip: CODE,
+            rsp: STACK,
+            rcx: rcx.into(),
+            rflags: 2,
+            ..kvm_regs::default()
+        };
+        self.vcpu
+            .set_regs(&regs)
+            .action("set the probe's registers")
+    }
+
+    fn run<T>(&mut self, judge: impl Fn(VcpuExit) -> T) -> Result<T, Error> {
+        loop {
+            match self.vcpu.run() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                exit => return exit.map(judge).action("run the probe's vCPU"),
+            }
+        }
+    }
+
+    /// Checks that RDPMC can be caught.
+    pub(super) fn check_rdpmc(&mut self) -> Result<(), Error> {
+        // rdpmc; hlt
+        self.load(&[0x0f, 0x33, 0xf4], 0)?;
+        Debug::default().apply(&self.vcpu, Some(GP_HANDLER), &mut Stats::default())?;
+        if self.run(|exit| matches!(exit, VcpuExit::Debug(debug) if debug.pc == GP_HANDLER))? {
+            return Ok(());
+        }
+        let rip = self
+            .vcpu
+            .get_regs()
+            .action("read the probe's registers")?
+            .rip;
+        Err(if rip > CODE {
+            Error::Unsupported {
+                problem: "KVM answers RDPMC itself although its PMU is off",
+                cure: "use Linux 6.12 or later on this host",
+            }
+        } else {
+            Error::Unsupported {
+                problem: "a guest's hardware breakpoints do not fire, so RDPMC cannot be caught",
+                cure: "if this host is emulated, use QEMU 10 or later",
+            }
+        })
+    }
+
+    /// Checks that MSRs reach userspace, and returns the median time of such a trap.
+    pub(super) fn time_msr_trap(&mut self) -> Result<Duration, Error> {
+        // 1: rdmsr; jmp 1b
+        self.load(&[0x0f, 0x32, 0xeb, 0xfc], GLOBAL_STATUS)?;
+        self.vcpu.set_sync_valid_reg(SyncReg::Register);
+        self.vcpu.set_sync_valid_reg(SyncReg::SystemRegister);
+        let mut times = [Duration::ZERO; 101];
+        for time in &mut times {
+            let start = Instant::now();
+            if !self.run(|exit| matches!(exit, VcpuExit::X86Rdmsr(_)))? {
+                return Err(Error::Unsupported {
+                    problem: "KVM does not hand filtered MSRs to userspace",
+                    cure: "use a stock host kernel",
+                });
+            }
+            *time = start.elapsed();
+        }
+        times.sort();
+        Ok(times[times.len() / 2])
+    }
+}

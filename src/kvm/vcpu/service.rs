@@ -1,0 +1,285 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Serves a vCPU's exits.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS};
+use kvm_ioctls::{SyncReg, VcpuFd};
+
+use crate::device::Device;
+use crate::guest::{Physical, Vcpu};
+use crate::kvm::debug::{DR6_BS, Debug};
+use crate::kvm::error::{Action, Error};
+use crate::kvm::rdpmc::{Rdpmc, Trap};
+use crate::kvm::view::{View, cpu_of};
+use crate::kvm::vm::Shared;
+use crate::kvm::{VcpuState, msr, pmi};
+use crate::source::{Driver, Kick, Stop, Timer, Unbound};
+use crate::spec::x86::{RFLAGS_RF, RFLAGS_TF};
+use crate::stats::Stats;
+
+/// How often a guest that uses its PMU is looked at: for its own breakpoints, its IDT, a trace that
+/// went astray, and the end of that use.
+const LOOK_INTERVAL: Duration = Duration::from_millis(25);
+const LOOK_SLACK: Duration = Duration::from_millis(5);
+
+/// An exit to serve.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Work {
+    Read(u32),
+    Write(u32, u64),
+    /// With DR6.
+    Debug(u64),
+    Look(Stop),
+}
+
+/// The part of a vCPU's PMU that does not depend on the type of guest memory.
+pub(super) struct Core {
+    shared: Arc<Shared>,
+    pub(super) device: Device,
+    pub(super) driver: Box<dyn Driver>,
+    pub(super) debug: Debug,
+    pub(super) trap: Trap,
+    alarm: Option<Timer>,
+    alarm_at: Option<Instant>,
+    looked: Instant,
+    /// When the vCPU last stopped.
+    now: Instant,
+    stats: Stats,
+}
+
+impl Core {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        let now = Instant::now();
+        Self {
+            device: Device::new(shared.profile),
+            driver: Box::new(Unbound),
+            debug: Debug::default(),
+            trap: Trap::new(shared.config.hold_rdpmc_trap, !shared.has_debug_store()),
+            alarm: None,
+            alarm_at: None,
+            looked: now,
+            now,
+            stats: Stats::default(),
+            shared,
+        }
+    }
+
+    /// Moves the device onto `driver`.
+    pub(super) fn bind(&mut self, kick: Kick, mut driver: Box<dyn Driver>) -> Result<(), Error> {
+        self.alarm = Some(Timer::new(kick).action("create a timer")?);
+        self.alarm_at = None;
+        self.stats();
+        let state = self.device.state(self.driver.source());
+        self.device = Device::from_state(self.shared.profile, &state, driver.source())?;
+        self.driver = driver;
+        Ok(())
+    }
+
+    pub(super) fn restore(&mut self, state: &VcpuState) -> Result<(), Error> {
+        let profile = self.shared.profile;
+        Device::from_state(profile, &state.device, &mut Unbound)?;
+        self.stats();
+        self.device.reset(self.driver.source());
+        self.device = Device::from_state(profile, &state.device, self.driver.source())?;
+        // The guest may have been saved between disabling a counter and reading it.
+        self.trap.arm();
+        Ok(())
+    }
+
+    pub(super) fn stats(&mut self) -> Stats {
+        let tally = self.device.take_tally();
+        self.stats.samples += tally.samples;
+        self.stats.dropped += tally.dropped;
+        self.stats += self.driver.take_stats();
+        self.stats
+    }
+
+    pub(super) fn exited(&mut self, now: Instant) {
+        self.now = now;
+        self.driver.exited(now);
+    }
+
+    pub(super) fn entering(&mut self) -> Result<(), Error> {
+        if !self.trap.is_armed() && self.alarm_at.is_none() {
+            return Ok(());
+        }
+        let now = Instant::now();
+        let wanted = self
+            .trap
+            .is_armed()
+            .then(|| self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL);
+        let close = (self.alarm_at.zip(wanted)).is_some_and(|(at, wanted)| {
+            at.max(wanted) - at.min(wanted) < LOOK_SLACK || at <= now && wanted <= now
+        });
+        if let Some(alarm) = self.alarm.as_ref().filter(|_| !close) {
+            alarm.set(wanted.map(|at| at - now)).action("set a timer")?;
+            self.alarm_at = wanted;
+        }
+        self.driver
+            .entering(now)
+            .action("pace the guest's counters")
+    }
+
+    pub(super) fn serve(
+        &mut self,
+        work: Work,
+        vcpu: &mut VcpuFd,
+        memory: &dyn Physical,
+    ) -> Result<(), Error> {
+        let mut owed = None;
+        let why = match work {
+            Work::Read(index) => self.access(vcpu, index, None)?,
+            Work::Write(index, value) => self.access(vcpu, index, Some(value))?,
+            Work::Debug(dr6) => {
+                owed = self.guest_share(dr6, vcpu)?;
+                if self.emulate_rdpmc(vcpu, memory, &mut owed) {
+                    self.stats.exits.rdpmc += 1;
+                } else {
+                    self.stats.exits.debug += 1;
+                }
+                Stop::Breakpoint
+            }
+            Work::Look(why) => {
+                self.stats.exits.kick += u64::from(why == Stop::Kick);
+                // A trace must not start by stepping over the trap.
+                self.emulate_rdpmc(vcpu, memory, &mut owed);
+                self.look(vcpu, why)?;
+                why
+            }
+        };
+        let why = owed.map_or(why, |_| Stop::GuestTrap);
+
+        let view = View::new(vcpu, memory);
+        let pc = view.cpu().pc();
+        self.trap.track(self.now, view.cpu(), &view.linear());
+        if self.debug.has_debugger() {
+            self.driver.suspend(&mut self.device);
+        } else {
+            self.driver.stopped(why, self.now, &view, &mut self.device);
+        }
+        let watch = self.driver.take_watch();
+        self.debug.watch = watch.unwrap_or(self.debug.watch);
+        self.debug
+            .apply(vcpu, self.trap.address(), &mut self.stats)?;
+
+        if let Some(share) = owed {
+            // Writing the registers later would discard the exception.
+            flush_registers(vcpu)?;
+            return self.debug.inject(vcpu, share);
+        }
+        if why == Stop::Breakpoint || watch.is_some() && why != Stop::Msr {
+            if watch.is_some_and(|watch| watch.stop_here) {
+                set_resume_flag(vcpu, false);
+            } else if self.debug.stops_at(pc) {
+                set_resume_flag(vcpu, true);
+            }
+        }
+        self.deliver_pmis(vcpu)
+    }
+
+    /// Reads the MSR, or writes `value` to it.
+    fn access(&mut self, vcpu: &mut VcpuFd, index: u32, value: Option<u64>) -> Result<Stop, Error> {
+        self.stats.exits.msr += 1;
+        let (was_armed, was_idle) = (self.trap.is_armed(), self.device.running().is_empty());
+        let source = self.driver.source();
+        let outcome = match value {
+            Some(value) => self.device.write_msr(index, value, source).map(|()| value),
+            None => self.device.read_msr(index, source),
+        };
+        let exit = &mut vcpu.get_kvm_run().__bindgen_anon_1;
+        exit.msr.error = outcome.is_err().into();
+        exit.msr.data = outcome.unwrap_or(0);
+        if let Some((index, value)) = self.device.take_forwarded() {
+            let taken = msr::write(vcpu, index, value).action("pass an MSR on to KVM")?;
+            vcpu.get_kvm_run().__bindgen_anon_1.msr.error = (!taken).into();
+        }
+        self.trap.arm();
+        // Linux starts a task's counters just after it has set the task's breakpoints.
+        if !was_armed || was_idle && !self.device.running().is_empty() {
+            self.debug.learn(vcpu, &mut self.stats)?;
+            self.looked = self.now;
+        }
+        Ok(Stop::Msr)
+    }
+
+    fn look(&mut self, vcpu: &mut VcpuFd, why: Stop) -> Result<(), Error> {
+        if self.alarm_at.is_some_and(|at| at <= Instant::now()) {
+            self.alarm_at = None;
+        }
+        if why == Stop::Pause || self.now - self.looked >= LOOK_INTERVAL - 2 * LOOK_SLACK {
+            self.debug.learn(vcpu, &mut self.stats)?;
+            self.looked = Instant::now();
+        }
+        if why == Stop::Kick {
+            let cpu = cpu_of(vcpu.sync_regs_mut());
+            self.trap.review(self.now, &cpu, self.device.in_use());
+        }
+        Ok(())
+    }
+
+    fn guest_share(&mut self, dr6: u64, vcpu: &mut VcpuFd) -> Result<Option<u64>, Error> {
+        let share = self.debug.guest_share(dr6, vcpu, &mut self.stats)?;
+        if share == Some(DR6_BS) && vcpu.sync_regs_mut().regs.rflags & RFLAGS_TF == 0 {
+            // kvm-amd steps the guest itself to find the moment for an NMI, and reports that too.
+            let events = vcpu.get_vcpu_events().action("read the pending events")?;
+            return Ok(share.filter(|_| events.nmi.pending == 0));
+        }
+        Ok(share)
+    }
+
+    /// Completes an RDPMC, if the vCPU stands at the trap because of one.
+    fn emulate_rdpmc(
+        &mut self,
+        vcpu: &mut VcpuFd,
+        memory: &dyn Physical,
+        owed: &mut Option<u64>,
+    ) -> bool {
+        let view = View::new(vcpu, memory);
+        if Some(view.cpu().pc()) != self.trap.address() {
+            return false;
+        }
+        let Some(rdpmc) = Rdpmc::find(view.cpu(), &view.linear()) else {
+            return false;
+        };
+        let Ok(value) = self.device.rdpmc(rdpmc.ecx, self.driver.source()) else {
+            return false;
+        };
+        rdpmc.complete(vcpu, value);
+        self.trap.arm();
+        *owed = (vcpu.sync_regs_mut().regs.rflags & RFLAGS_TF != 0).then_some(DR6_BS);
+        true
+    }
+
+    fn deliver_pmis(&mut self, vcpu: &mut VcpuFd) -> Result<(), Error> {
+        while let Some(pmi) = self.device.take_pmi() {
+            let delivered = pmi::deliver(pmi, vcpu, &self.shared.vm).action("deliver a PMI")?;
+            self.stats.pmis += u64::from(delivered);
+        }
+        Ok(())
+    }
+}
+
+fn set_resume_flag(vcpu: &mut VcpuFd, set: bool) {
+    let rflags = &mut vcpu.sync_regs_mut().regs.rflags;
+    if (*rflags & RFLAGS_RF != 0) != set {
+        *rflags ^= RFLAGS_RF;
+        vcpu.set_sync_dirty_reg(SyncReg::Register);
+    }
+}
+
+/// Writes changed registers to KVM now, rather than at the next run.
+pub(super) fn flush_registers(vcpu: &mut VcpuFd) -> Result<(), Error> {
+    let (dirty, sync) = (vcpu.get_kvm_run().kvm_dirty_regs, vcpu.sync_regs());
+    if dirty & u64::from(KVM_SYNC_X86_REGS) != 0 {
+        vcpu.set_regs(&sync.regs).action("write the registers")?;
+        vcpu.clear_sync_dirty_reg(SyncReg::Register);
+    }
+    if dirty & u64::from(KVM_SYNC_X86_SREGS) != 0 {
+        vcpu.set_sregs(&sync.sregs).action("write the registers")?;
+        vcpu.clear_sync_dirty_reg(SyncReg::SystemRegister);
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Where counts and samples come from.
+
+pub(crate) mod clock;
+mod driver;
+mod floor;
+mod hunt;
+mod paced;
+pub(crate) mod perf;
+mod timer;
+
+pub(crate) use driver::{Driver, Stop, Unbound, sample_of};
+pub(crate) use paced::{Counting, Paced};
+pub(crate) use timer::{Kick, Timer};

@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What a PMU has done, and what it had to leave out.
+
+use std::ops::AddAssign;
+
+macro_rules! totals {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: $type,)*
+        }
+
+        impl AddAssign for $name {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$field += other.$field;)*
+            }
+        }
+    };
+}
+
+totals! {
+    /// The exits to userspace that a PMU has caused.
+    Exits {
+        /// Reads and writes of PMU MSRs.
+        msr: u64,
+        /// RDPMC instructions.
+        rdpmc: u64,
+        /// Breakpoints and debug exceptions, other than for RDPMC.
+        debug: u64,
+        /// Signals.
+        kick: u64,
+    }
+}
+
+totals! {
+    /// Totals for one vCPU. Add them up with `+=`.
+    Stats {
+        /// Exits, by cause.
+        exits: Exits,
+        /// Overflows that were served.
+        samples: u64,
+        /// Interrupts that were delivered.
+        pmis: u64,
+        /// Samples that the guest asked for and did not get.
+        dropped: u64,
+        /// Instructions that the tracer followed.
+        instructions_traced: u64,
+        /// Times that the vCPU left the tracer's path. With `exact`, each loses counts.
+        traces_lost: u64,
+        /// Times that a breakpoint or watchpoint of the guest's had to give up its register.
+        guest_breakpoints_displaced: u64,
+        /// Breakpoints and watchpoints that the guest set some time before we learnt of them.
+        guest_breakpoints_late: u64,
+    }
+}

@@ -1,0 +1,20 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Observes the guest's execution: which instruction, which address, which branches.
+//!
+//! The tracer never sets the trap flag, so none can leak into a signal frame, a PUSHF or R11. It
+//! works out where the vCPU will go next, puts a hardware breakpoint there, and believes the
+//! prediction only once the vCPU arrives.
+
+#![forbid(unsafe_code)]
+
+mod predict;
+mod returns;
+mod step;
+mod tracer;
+mod watch;
+
+pub(crate) use predict::decode;
+pub(crate) use step::Step;
+pub(crate) use tracer::{Plan, Resumed, Sighting, Stuck, Tracer};
+pub(crate) use watch::Watch;
