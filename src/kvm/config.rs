@@ -14,17 +14,21 @@ use crate::spec::model::Model;
 pub enum Counters {
     /// The guest's CPU time, as cycles at the TSC's rate.
     Clock,
+    /// The instructions, branches, loads and stores of ring 3, the same on every run and host. A
+    /// cycle is an instruction. It is slow, and meant for tests.
+    Exact,
 }
 
 impl Counters {
     /// Every source, the most preferred first.
-    pub const ALL: &[Self] = &[Self::Clock];
+    pub const ALL: &[Self] = &[Self::Clock, Self::Exact];
 }
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Clock => "clock",
+            Self::Exact => "exact",
         })
     }
 }

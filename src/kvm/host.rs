@@ -12,6 +12,7 @@ use super::vm::leaves_of;
 use super::{Config, Counters, Error};
 use crate::device::{Backing, Feature, Features, Profile, identity_of};
 use crate::source::clock::{self, Pacer};
+use crate::source::exact;
 use crate::spec::model::Model;
 
 /// The findings of a probe of this machine. One probe serves any number of VMs.
@@ -110,6 +111,7 @@ impl Host {
     fn backing(&self, counters: Counters) -> Result<Backing, Error> {
         match counters {
             Counters::Clock => Ok(clock::backing()),
+            Counters::Exact => Ok(exact::backing()),
         }
     }
 
@@ -124,6 +126,10 @@ impl Host {
                 },
                 "any other event that the guest can open reads zero".into(),
             ],
+            Counters::Exact => vec![
+                "only ring 3 is counted, and a cycle is an instruction".into(),
+                "loads, stores and kinds of branch count too; any other event reads zero".into(),
+            ],
         }
     }
 }
@@ -136,6 +142,7 @@ fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {
         (Feature::LbrCallStack | Feature::LbrCounters, _) => {
             "it needs every instruction traced, which only the exact source does"
         }
+        (_, Counters::Exact) => "following the instructions does not show it; it takes a PMU",
         (_, Counters::Clock) => "the clock measures only time, as it is for hosts with no PMU",
     }
 }

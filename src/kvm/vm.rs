@@ -18,6 +18,7 @@ use super::error::{Action, Error};
 use super::{Config, Counters, Host, Offer, VcpuPmu, doorbell};
 use crate::device::{CpuidLeaf, Feature, Profile};
 use crate::source::clock::Clock;
+use crate::source::exact::Exact;
 use crate::source::{Driver, Kick, Paced};
 use crate::spec::model::Vendor;
 
@@ -43,6 +44,7 @@ impl Shared {
                 let clock = Clock::new(kick, tsc_khz, self.host.trap_cost);
                 Box::new(Paced::new(clock.action("start the clock source")?))
             }
+            Counters::Exact => Box::new(Exact::new()),
         })
     }
 }

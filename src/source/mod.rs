@@ -4,6 +4,7 @@
 
 pub(crate) mod clock;
 mod driver;
+pub(crate) mod exact;
 mod floor;
 mod hunt;
 mod paced;

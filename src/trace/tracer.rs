@@ -53,8 +53,12 @@ pub(crate) struct Sighting<'a> {
 )]
 enum Phase {
     Idle,
+    /// Stopped, and yet to be sent on.
+    Seen,
     /// Interrupts are open. Nothing in ring 3 can run before a breakpoint fires.
-    Waiting,
+    Waiting {
+        parked: bool,
+    },
     /// The instruction at `from` runs, with interrupts blocked.
     Running {
         from: Cpu,
@@ -94,6 +98,10 @@ impl Tracer {
 
     pub(crate) fn is_idle(&self) -> bool {
         matches!(self.phase, Phase::Idle)
+    }
+
+    pub(crate) fn is_waiting_for_return(&self) -> bool {
+        matches!(self.phase, Phase::Waiting { parked: false })
     }
 
     /// Whether the vCPU runs with interrupts blocked.
@@ -172,7 +180,7 @@ impl Tracer {
         if sighting.lost {
             self.resume = None;
         }
-        self.phase = Phase::Waiting;
+        self.phase = Phase::Seen;
         Some(sighting)
     }
 
@@ -227,12 +235,22 @@ impl Tracer {
         })
     }
 
+    /// Lets the vCPU, which is in the kernel or about to enter it, run until it returns to ring 3.
+    pub(crate) fn wait_for_return(&mut self, vcpu: &dyn Vcpu) -> Result<(), Stuck> {
+        if self.is_idle() {
+            self.returns.refresh(vcpu);
+        }
+        self.wait(None).map(drop)
+    }
+
     /// Opens interrupts until the kernel returns, or until `parked` is about to run on.
-    pub(crate) fn wait(&mut self, parked: Option<&Cpu>) -> Result<Resumed, Stuck> {
+    fn wait(&mut self, parked: Option<&Cpu>) -> Result<Resumed, Stuck> {
         let returns = self.returns;
         let iret = Some(returns.iret.ok_or(Stuck)?);
         let compat = returns.compat_sysret;
-        self.phase = Phase::Waiting;
+        self.phase = Phase::Waiting {
+            parked: parked.is_some(),
+        };
         self.watch = Some(Watch {
             needed: match parked {
                 Some(cpu) if cpu.bitness == 64 => [iret, returns.sysret, Some(cpu.pc())],
