@@ -4,11 +4,12 @@
 
 use super::counters::{Counter, MODULUS};
 use super::lbr::Stack;
-use super::registers::{Register, Width, flag, global_bit, global_bits};
-use super::{Device, GeneralProtection, Source, intel};
+use super::registers::{Control, Register, Width, flag, global_bit, global_bits};
+use super::{Device, GeneralProtection, Source, amd, intel};
 use crate::sample::CounterId;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};
 use crate::spec::lbr::LBR_DEPTHS;
+use crate::spec::model::Vendor;
 
 impl Device {
     pub(crate) fn read_msr(
@@ -38,26 +39,39 @@ impl Device {
         ecx: u32,
         source: &mut dyn Source,
     ) -> Result<u64, GeneralProtection> {
-        intel::rdpmc_register(&self.profile, ecx)
+        let register = match self.profile.vendor() {
+            Vendor::Intel => intel::rdpmc_register(&self.profile, ecx),
+            Vendor::Amd => amd::rdpmc_register(&self.profile, ecx),
+        };
+        register
             .and_then(|register| self.read(register, source))
             .ok_or(GeneralProtection)
     }
 
     pub(super) fn register(&self, index: u32) -> Option<Register> {
-        intel::register(&self.profile, index)
+        match self.profile.vendor() {
+            Vendor::Intel => intel::register(&self.profile, index),
+            Vendor::Amd => amd::register(&self.profile, index),
+        }
     }
 
     /// `None` is a fault.
     fn read(&mut self, register: Register, source: &mut dyn Source) -> Option<u64> {
         Some(match register {
             Register::Counter(id, _) => self.counters[id].read(source),
+            Register::Control(Control::IbsOp, _) => self.read_ibs_op(source),
             Register::Control(control, _) => *self.controls.slot(control),
             Register::Constant(value) => value,
             Register::Status => self.status(source),
-            Register::StatusClear(_) | Register::StatusSet(_) => 0,
+            Register::StatusClear(_) | Register::StatusSet(_) | Register::Idle(_) => 0,
+            Register::Metrics(used) => self.metrics.read(source) & used,
             Register::InUse => self.in_use_bits(),
             Register::LbrDepth => self.branches.depth() as u64,
             Register::Branch(age, part) => self.branches.aged(age as usize)?[part as usize],
+            Register::LbrTop => self.branches.top() as u64,
+            Register::RingEntry(place, part) => {
+                self.branches.ring().get(place as usize)?[part as usize]
+            }
         })
     }
 
@@ -71,6 +85,23 @@ impl Device {
                     _ => value,
                 };
                 self.counters[id].write(value, source);
+                if Some(id) == self.slots_counter() {
+                    let shares = self.metrics.read(source);
+                    self.metrics.write(shares, value, source);
+                }
+            }
+            Register::Metrics(writable) if value & !writable == 0 => {
+                let id = self.slots_counter()?;
+                let slots = self.counters[id].read(source);
+                self.metrics.write(value, slots, source);
+            }
+            Register::Idle(measurement) => {
+                if value != 0 {
+                    measurement.log();
+                }
+            }
+            Register::Control(Control::IbsOp, writable) if value & !writable == 0 => {
+                self.write_ibs_op(value, source)
             }
             Register::Control(control, writable) if control.accepts(value, writable) => {
                 if std::mem::replace(self.controls.slot(control), value) != value {
@@ -89,18 +120,35 @@ impl Device {
                 self.restart_branch_counts();
             }
             Register::Branch(age, part) => self.branches.aged(age as usize)?[part as usize] = value,
+            Register::LbrTop if value < self.branches.depth() as u64 => {
+                self.branches.set_top(value as usize)
+            }
+            Register::RingEntry(place, part) => {
+                self.branches.ring().get_mut(place as usize)?[part as usize] = value
+            }
             _ => return None,
         }
         Some(())
     }
 
     pub(super) fn status_flags(&self) -> u64 {
-        intel::status_flags(&self.profile)
+        match self.profile.vendor() {
+            Vendor::Intel => intel::status_flags(&self.profile),
+            Vendor::Amd => amd::status_flags(&self.profile),
+        }
     }
 
     fn status(&mut self, source: &mut dyn Source) -> u64 {
         self.sync(source);
-        self.flags | global_bits(self.counters.matching(|c| c.progress().overflowed))
+        // Linux's AMD driver warns of a stopped counter's bit, because silicon would have interrupted
+        // before the counter could be stopped.
+        let hides_late_bits = self.profile.vendor() == Vendor::Amd;
+        let shown = self.counters.matching(|counter| {
+            let progress = counter.progress();
+            let late = progress.unannounced && !counter.setting().enabled;
+            progress.overflowed && !(late && hides_late_bits)
+        });
+        self.flags | global_bits(shown)
     }
 
     /// Replaces the status flags, and makes `change` to the counters among `bits`.

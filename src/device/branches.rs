@@ -2,10 +2,15 @@
 
 //! Recording the branches that a source reports.
 
-use super::{Device, Source, lbr};
-use crate::sample::{Branch, BranchFilter, BranchStack};
+use super::counters::Counter;
+use super::unmeasured::Unmeasured;
+use super::{Device, Feature, Source, lbr};
+use crate::sample::{Branch, BranchFilter, BranchKind, BranchStack};
 use crate::spec::intel::GLOBAL_LBR_FROZEN;
 use crate::spec::lbr::LbrFormat;
+
+/// The length of a direct call.
+const CALL_LEN: u64 = 5;
 
 impl Device {
     /// The branches that are recorded now. `None` while the LBR is disabled or frozen.
@@ -16,14 +21,51 @@ impl Device {
     fn recording(&self) -> Option<(LbrFormat, BranchFilter)> {
         let format = self.profile.lbr()?;
         let filter = lbr::filter(format, &self.controls, self.branches.depth() as u8)?;
+        // The legacy LBR cannot hide this mode, and part of a call history would pass for all of it.
+        if filter.call_stack && !self.profile.has(Feature::LbrCallStack) {
+            Unmeasured::CallStacks.log();
+            return None;
+        }
         (self.flags & GLOBAL_LBR_FROZEN == 0).then_some((format, filter))
     }
 
     /// Records a branch that the guest has just taken, if it passes the filter.
-    pub(crate) fn record_branch(&mut self, branch: &Branch, _source: &mut dyn Source) {
-        if let Some((format, _)) = self.recording().filter(|(_, f)| f.accepts(branch)) {
-            self.branches.push(lbr::encode(format, branch));
+    pub(crate) fn record_branch(&mut self, branch: &Branch, source: &mut dyn Source) {
+        let Some((format, filter)) = self.recording().filter(|(_, f)| f.accepts(branch)) else {
+            return;
+        };
+        match branch.kind {
+            Some(BranchKind::Return) if filter.call_stack => self.branches.pop(),
+            // A call to the next instruction only fetches its address, and never returns.
+            Some(BranchKind::DirectCall)
+                if filter.call_stack && branch.to == branch.from.wrapping_add(CALL_LEN) => {}
+            _ => {
+                let counts = self.logged_counts(branch, |counter| {
+                    counter.sync(source);
+                    u8::try_from(counter.take_since_branch()).unwrap_or(u8::MAX)
+                });
+                self.branches.push(lbr::encode(format, branch, counts));
+            }
         }
+    }
+
+    /// For each counter that the guest logs, the count that came with `branch`, or else `measure`'s.
+    fn logged_counts(
+        &mut self,
+        branch: &Branch,
+        mut measure: impl FnMut(&mut Counter) -> u8,
+    ) -> [u8; 4] {
+        let mut counts = [0; 4];
+        for (number, (count, counter)) in
+            counts.iter_mut().zip(self.counters.iter_mut()).enumerate()
+        {
+            if counter.setting().logged {
+                *count = branch
+                    .counts
+                    .map_or_else(|| measure(counter), |given| given[number]);
+            }
+        }
+        counts
     }
 
     /// Empties the stack because the guest ran unseen, so that no stack spans a gap.
@@ -41,7 +83,8 @@ impl Device {
         };
         self.branches.clear();
         for branch in stack.youngest_first().iter().rev() {
-            self.branches.push(lbr::encode(format, branch));
+            let counts = self.logged_counts(branch, |_| 0);
+            self.branches.push(lbr::encode(format, branch, counts));
         }
     }
 

@@ -256,6 +256,10 @@ impl Counter {
     /// Ends an overflow as if the counter had restarted from `reset` at every wrap.
     pub(super) fn reload(&mut self, reset: u64, source: &mut dyn Source) {
         let overrun = self.progress.due.take().map_or(0, |due| due.overrun);
+        if reset.is_multiple_of(MODULUS) {
+            // It has done so already, and a retry's overrun would take it back.
+            return self.load(self.progress.value, source);
+        }
         let period = MODULUS - reset % MODULUS;
         self.drop_samples(overrun / period);
         self.load(reset % MODULUS + overrun % period, source);

@@ -3,7 +3,8 @@
 //! The CPUID leaves through which a guest finds its PMU.
 
 use super::registers::flag;
-use super::{Feature, Profile};
+use super::{Feature, Profile, ibs};
+use crate::spec::amd::CORE_COUNTERS;
 use crate::spec::generation::COUNTER_WIDTH;
 use crate::spec::lbr::{LBR_DEPTHS, LbrFormat};
 use crate::spec::model::{Identity, Vendor};
@@ -209,7 +210,30 @@ impl Profile {
             leaves.impose(self.identity());
         }
         leaves.hide_host_pmu();
-        self.describe_intel(&mut leaves);
+        match self.vendor() {
+            Vendor::Intel => self.describe_intel(&mut leaves),
+            Vendor::Amd => self.describe_amd(&mut leaves),
+        }
+    }
+
+    fn describe_amd(&self, leaves: &mut Leaves) {
+        const PERFMON_V2: u32 = 1 << 0;
+        const LBR_AND_FREEZE: u32 = 0b110;
+
+        let has_v2 = self.generation.version >= 2;
+        if has_v2 || self.general_counters() == CORE_COUNTERS {
+            leaves.set(PERF_CTR_CORE);
+        }
+        if has_v2 {
+            let depth = u32::from(self.lbr().map_or(0, LbrFormat::depth));
+            let leaf = leaves.entry(AMD_PERFMON, 0);
+            leaf.eax = PERFMON_V2 | flag(depth != 0, LBR_AND_FREEZE);
+            leaf.ebx = depth << 4 | u32::from(self.general_counters());
+        }
+        if let Some(format) = self.ibs() {
+            leaves.set(HAS_IBS);
+            leaves.entry(AMD_IBS, 0).eax = ibs::capabilities(format);
+        }
     }
 
     fn describe_intel(&self, leaves: &mut Leaves) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::counters::Setting;
 use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
 use super::{Feature, Profile};
-use crate::sample::{CounterId, Rings};
+use crate::sample::{CounterId, MAX_BRANCHES, Rings};
 use crate::spec::event::Selector;
 use crate::spec::generation::Generation;
 use crate::spec::intel::*;
@@ -23,17 +23,28 @@ const DEBUGCTL_WRITABLE: u64 =
 pub(super) fn msr_ranges(generation: &Generation) -> [Option<Range<u32>>; 8] {
     let per_counter = |first| Some(first..first + u32::from(CounterId::MAX_GENERAL));
     let offcore = MSR_OFFCORE_RSP_0..MSR_OFFCORE_RSP_1 + 1;
-    let branches = generation
-        .lbr
-        .map(|format| IA32_LBR_INFO_0..IA32_LBR_TO_0 + u32::from(format.depth()));
+    let entries = |first| first + MAX_BRANCHES as u32;
+    // The legacy LBR's registers join their neighbours' ranges, because KVM allows so few.
+    let (debug_start, store_end, branches) = match generation.lbr {
+        Some(LbrFormat::Legacy) => (
+            MSR_LBR_SELECT,
+            entries(MSR_LASTBRANCH_0_TO_IP),
+            Some(MSR_LBR_INFO_0..entries(MSR_LBR_INFO_0)),
+        ),
+        lbr => (
+            IA32_DEBUGCTL,
+            IA32_DS_AREA + 1,
+            lbr.map(|_| IA32_LBR_INFO_0..entries(IA32_LBR_TO_0)),
+        ),
+    };
     [
         per_counter(IA32_PMC0),
         per_counter(IA32_PERFEVTSEL0),
         (!generation.extra_msrs.is_empty()).then_some(offcore),
-        Some(IA32_DEBUGCTL..IA32_DEBUGCTL + 1),
+        Some(debug_start..IA32_DEBUGCTL + 1),
         Some(IA32_FIXED_CTR0..MSR_PEBS_FRONTEND + 1),
         per_counter(IA32_A_PMC0),
-        generation.pebs.map(|_| IA32_DS_AREA..IA32_DS_AREA + 1),
+        generation.pebs.map(|_| IA32_DS_AREA..store_end),
         branches,
     ]
 }
@@ -47,6 +58,9 @@ pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
             let mut extra = profile.generation.extra_msrs.iter().enumerate();
             let (place, msr) = extra.find(|(_, msr)| msr.index == index)?;
             Some(Register::Control(Control::Extra(place), msr.writable))
+        })
+        .or_else(|| {
+            (RAPL_MSRS.contains(&index) && profile.owns_msr(index)).then_some(Register::Constant(0))
         })
 }
 
@@ -66,7 +80,7 @@ fn counter_register(profile: &Profile, index: u32) -> Option<Register> {
         | EVTSEL_IN_TXCP
         | flag(profile.has_adaptive_pebs(), EVTSEL_ADAPTIVE)
         | flag(
-            profile.has(Feature::LbrCounters) && number < 4,
+            profile.has(Feature::LbrCounters) && number < LOGGED_COUNTERS,
             EVTSEL_LBR_LOG,
         );
     Some(Register::Control(Control::Select(number), writable))
@@ -105,9 +119,17 @@ fn global_register(profile: &Profile, index: u32) -> Option<Register> {
             let freeze = flag(version >= 4, DEBUGCTL_FREEZE_PERFMON_ON_PMI);
             Register::Control(Control::Debug, DEBUGCTL_WRITABLE | freeze)
         }
+        IA32_PERF_METRICS => return metrics_register(profile),
         IA32_PERF_CAPABILITIES => Register::Constant(capabilities(profile)),
         _ => return None,
     })
+}
+
+fn metrics_register(profile: &Profile) -> Option<Register> {
+    let unused_bits = 64 - 8 * u32::from(profile.generation.metrics);
+    profile
+        .has(Feature::Topdown)
+        .then(|| Register::Metrics(u64::MAX >> unused_bits))
 }
 
 fn capabilities(profile: &Profile) -> u64 {
@@ -127,7 +149,12 @@ fn pebs_register(profile: &Profile, index: u32) -> Option<Register> {
     let adaptive = profile.pebs()?.format.is_adaptive();
     let (control, writable) = match index {
         IA32_DS_AREA => (Control::DsArea, u64::MAX),
-        IA32_PEBS_ENABLE => (Control::PebsEnable, counter_bits(profile)),
+        IA32_PEBS_ENABLE if adaptive => (Control::PebsEnable, counter_bits(profile)),
+        // The upper half enables load latency, which the event says as well.
+        IA32_PEBS_ENABLE => (
+            Control::PebsEnable,
+            profile.general_bits() << 32 | profile.general_bits(),
+        ),
         MSR_PEBS_DATA_CFG if adaptive => (Control::PebsDataCfg, DATA_CFG_WRITABLE),
         _ => return None,
     };
@@ -151,6 +178,18 @@ fn lbr_register(profile: &Profile, index: u32) -> Option<Register> {
         (LbrFormat::Architectural, IA32_LBR_DEPTH) => Some(Register::LbrDepth),
         (LbrFormat::Architectural, _) => entry([IA32_LBR_FROM_0, IA32_LBR_TO_0, IA32_LBR_INFO_0])
             .map(|(age, part)| Register::Branch(age, part)),
+        (LbrFormat::Legacy, MSR_LBR_SELECT) => Some(Register::Control(
+            Control::LbrSelect,
+            LBR_SELECT_FILTERS | LBR_SELECT_EN_CALLSTACK,
+        )),
+        (LbrFormat::Legacy, MSR_LASTBRANCH_TOS) => Some(Register::LbrTop),
+        (LbrFormat::Legacy, _) => entry([
+            MSR_LASTBRANCH_0_FROM_IP,
+            MSR_LASTBRANCH_0_TO_IP,
+            MSR_LBR_INFO_0,
+        ])
+        .map(|(place, part)| Register::RingEntry(place, part)),
+        (LbrFormat::AmdV2, _) => None,
     }
 }
 
@@ -159,27 +198,25 @@ pub(super) fn rdpmc_register(profile: &Profile, ecx: u32) -> Option<Register> {
     let id = match (ecx >> 16, ecx & 0xffff) {
         (RDPMC_GENERAL, number) => profile.general(number),
         (RDPMC_FIXED, number) => profile.fixed(number),
+        (RDPMC_METRICS, 0) => return metrics_register(profile),
         _ => None,
     };
     id.map(|id| Register::Counter(id, Width::Checked))
 }
 
-pub(super) fn setting(
-    profile: &Profile,
-    controls: &Controls,
-    flags: u64,
-    id: CounterId,
-) -> Setting {
+pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> Setting {
     let mut setting = match (id.general_number(), id.fixed_number()) {
         (Some(number), _) => general_setting(profile.generation, controls, number),
         (_, Some(number)) => fixed_setting(profile.generation, controls, number),
         _ => return Setting::default(),
     };
     let bit = global_bit(id);
-    setting.released = controls.global & bit != 0 && flags & GLOBAL_COUNTERS_FROZEN == 0;
+    setting.released = controls.global & bit != 0;
+    let can_be_precise = profile.has_adaptive_pebs() || id.general_number().is_some();
     // Linux clears IA32_PEBS_ENABLE whenever it holds the counters, and sets it again before it
     // releases them. The adaptive bit stays, and spares the source two changes of program.
-    setting.precise = controls.pebs_enable & bit != 0 || setting.adaptive && !setting.released;
+    setting.precise =
+        can_be_precise && controls.pebs_enable & bit != 0 || setting.adaptive && !setting.released;
     setting
 }
 

@@ -5,20 +5,25 @@
 use super::registers::{Controls, flag};
 use super::unmeasured::Unmeasured;
 use crate::sample::{Branch, BranchFilter, BranchKind, MAX_BRANCHES, Rings};
+use crate::spec::amd::{
+    BRANCH_FROM_MISPREDICTED, BRANCH_TO_ADDRESS, BRANCH_TO_VALID, DEBUG_EXTN_CTL_LBR_EN,
+};
+use crate::spec::intel::DEBUGCTL_LBR;
 use crate::spec::lbr::*;
 
 /// A branch record as the guest reads it, indexed by `Part`.
 pub(super) type Entry = [u64; 3];
 
-/// Each kind's bit in IA32_LBR_CTL, and its number in IA32_LBR_x_INFO.
-const KINDS: [(BranchKind, u64, u64); 7] = [
-    (BranchKind::Conditional, LBR_CTL_COND, 0),
-    (BranchKind::IndirectJump, LBR_CTL_NEAR_IND_JMP, 1),
-    (BranchKind::DirectJump, LBR_CTL_NEAR_REL_JMP, 2),
-    (BranchKind::IndirectCall, LBR_CTL_NEAR_IND_CALL, 3),
-    (BranchKind::DirectCall, LBR_CTL_NEAR_REL_CALL, 4),
-    (BranchKind::Return, LBR_CTL_NEAR_RET, 5),
-    (BranchKind::Far, LBR_CTL_OTHER_BRANCH, OTHER_BRANCH),
+/// Each kind's bit in IA32_LBR_CTL and in MSR_LBR_SELECT, and its number in IA32_LBR_x_INFO.
+#[rustfmt::skip]
+const KINDS: [(BranchKind, u64, u64, u64); 7] = [
+    (BranchKind::Conditional,  LBR_CTL_COND,          LBR_SELECT_JCC,           0),
+    (BranchKind::IndirectJump, LBR_CTL_NEAR_IND_JMP,  LBR_SELECT_NEAR_IND_JMP,  1),
+    (BranchKind::DirectJump,   LBR_CTL_NEAR_REL_JMP,  LBR_SELECT_NEAR_REL_JMP,  2),
+    (BranchKind::IndirectCall, LBR_CTL_NEAR_IND_CALL, LBR_SELECT_NEAR_IND_CALL, 3),
+    (BranchKind::DirectCall,   LBR_CTL_NEAR_REL_CALL, LBR_SELECT_NEAR_REL_CALL, 4),
+    (BranchKind::Return,       LBR_CTL_NEAR_RET,      LBR_SELECT_NEAR_RET,      5),
+    (BranchKind::Far,          LBR_CTL_OTHER_BRANCH,  LBR_SELECT_FAR_BRANCH,    OTHER_BRANCH),
 ];
 
 /// Linux decodes the instruction of such an entry itself, so this also serves for "unknown".
@@ -91,31 +96,54 @@ impl Stack {
 
 /// The branches that `controls` ask for, if they enable recording.
 pub(super) fn filter(format: LbrFormat, controls: &Controls, depth: u8) -> Option<BranchFilter> {
-    let LbrFormat::Architectural = format;
-    let has = |bit| controls.lbr_ctl & bit != 0;
-    has(LBR_CTL_EN).then(|| BranchFilter {
+    let (ctl, select) = (controls.lbr_ctl, controls.lbr_select);
+    let enabled = match format {
+        LbrFormat::Legacy => controls.debug & DEBUGCTL_LBR,
+        LbrFormat::Architectural => ctl & LBR_CTL_EN,
+        LbrFormat::AmdV2 => ctl & DEBUG_EXTN_CTL_LBR_EN,
+    };
+    let records = |ctl_bit, select_bit| match format {
+        LbrFormat::Architectural => ctl & ctl_bit != 0,
+        LbrFormat::Legacy | LbrFormat::AmdV2 => select & select_bit == 0,
+    };
+    (enabled != 0).then(|| BranchFilter {
         rings: Rings {
-            kernel: has(LBR_CTL_OS),
-            user: has(LBR_CTL_USR),
+            kernel: records(LBR_CTL_OS, LBR_SELECT_CPL_EQ_0),
+            user: records(LBR_CTL_USR, LBR_SELECT_CPL_NEQ_0),
         },
         kinds: KINDS
             .iter()
-            .map(|&(kind, bit, _)| flag(has(bit), kind.bit()))
+            .map(|&(kind, ctl_bit, select_bit, _)| flag(records(ctl_bit, select_bit), kind.bit()))
             .sum(),
-        call_stack: has(LBR_CTL_CALL_STACK),
+        call_stack: ctl & LBR_CTL_CALL_STACK != 0 || select & LBR_SELECT_EN_CALLSTACK != 0,
         depth,
     })
 }
 
-pub(super) fn encode(format: LbrFormat, branch: &Branch) -> Entry {
-    let LbrFormat::Architectural = format;
+/// `counts` are those of the counters that the guest logs, and zero for the others.
+pub(super) fn encode(format: LbrFormat, branch: &Branch, counts: [u8; 4]) -> Entry {
     let mispredicted = Unmeasured::Misprediction.or_zero(branch.mispredicted);
-    let kind = KINDS.iter().find(|row| Some(row.0) == branch.kind);
     let info = flag(mispredicted, LBR_INFO_MISPREDICTED)
         | flag(branch.in_transaction, LBR_INFO_IN_TSX)
         | flag(branch.aborted, LBR_INFO_ABORT)
-        | flag(branch.cycles.is_some(), LBR_INFO_CYCLES_VALID)
-        | kind.map_or(OTHER_BRANCH, |row| row.2) << LBR_INFO_TYPE_SHIFT
         | u64::from(branch.cycles.unwrap_or(0));
-    [branch.from, branch.to, info]
+    match format {
+        LbrFormat::Legacy => [branch.from, branch.to, info],
+        LbrFormat::Architectural => {
+            let kind = KINDS.iter().find(|row| Some(row.0) == branch.kind);
+            let counts = counts.iter().rfold(0, |packed, &count| {
+                packed << 2 | u64::from(count.min(LBR_INFO_MAX_COUNT))
+            });
+            let info = info
+                | flag(branch.cycles.is_some(), LBR_INFO_CYCLES_VALID)
+                | kind.map_or(OTHER_BRANCH, |row| row.3) << LBR_INFO_TYPE_SHIFT
+                | counts << LBR_INFO_COUNTS_SHIFT;
+            [branch.from, branch.to, info]
+        }
+        LbrFormat::AmdV2 => [
+            branch.from & !BRANCH_FROM_MISPREDICTED | flag(mispredicted, BRANCH_FROM_MISPREDICTED),
+            branch.to & BRANCH_TO_ADDRESS | BRANCH_TO_VALID,
+            0,
+        ],
+    }
 }

@@ -9,18 +9,24 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod amd;
 mod branches;
 mod counters;
 mod cpuid;
 mod features;
+mod ibs;
 mod intel;
 mod lbr;
+mod memory;
+mod metrics;
 mod overflow;
 mod pebs;
 mod profile;
 mod registers;
 mod source;
 mod state;
+#[cfg(test)]
+mod tests;
 mod unmeasured;
 
 pub(crate) use cpuid::{CpuidLeaf, identity_of};
@@ -33,9 +39,11 @@ pub use state::StateError;
 
 use self::counters::{Counter, Counters, Setting};
 use self::lbr::Stack;
+use self::metrics::Metrics;
 use self::registers::Controls;
 use crate::sample::{CounterId, CounterSet, Request};
-use crate::spec::intel::IA32_DEBUGCTL;
+use crate::spec::ibs::LVT_MASKED;
+use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_PERF_METRICS, IA32_DEBUGCTL};
 use crate::spec::model::Vendor;
 
 /// The guest's access faults.
@@ -78,8 +86,10 @@ pub(crate) struct Device {
     counters: Counters,
     /// The bits of the global status that belong to no counter.
     flags: u64,
+    metrics: Metrics,
     branches: Stack,
     pmi_pending: bool,
+    ibs_pending: bool,
     /// The hypervisor's bits of DEBUGCTL, as it was last told them.
     forwarded: u64,
     tally: Tally,
@@ -93,12 +103,15 @@ impl Device {
             controls: Controls {
                 // Software that knows no global control finds the general counters released.
                 global: profile.general_bits(),
+                ibs_lvt: LVT_MASKED,
                 ..Controls::default()
             },
             counters: Counters::new(),
             flags: 0,
+            metrics: Metrics::default(),
             branches: Stack::new(profile.lbr().map_or(1, |format| format.depth().into())),
             pmi_pending: false,
+            ibs_pending: false,
             forwarded: 0,
             tally: Tally::default(),
         }
@@ -118,9 +131,34 @@ impl Device {
     /// Makes the counters follow the control registers.
     fn refresh(&mut self, source: &mut dyn Source) {
         for id in CounterId::all() {
-            let setting = intel::setting(&self.profile, &self.controls, self.flags, id);
-            self.counters[id].apply(setting, source);
+            let mut setting = match self.profile.vendor() {
+                Vendor::Intel => intel::setting(&self.profile, &self.controls, id),
+                Vendor::Amd => amd::setting(&self.profile, &self.controls, id),
+            };
+            setting.released &= self.flags & GLOBAL_COUNTERS_FROZEN == 0 || id == CounterId::IBS_OP;
+            if Some(id) == self.slots_counter() {
+                self.refresh_slots(id, setting, source);
+            } else {
+                self.counters[id].apply(setting, source);
+            }
         }
+    }
+
+    /// The metrics accumulate while their counter runs, and a new program starts new totals.
+    fn refresh_slots(&mut self, id: CounterId, setting: Setting, source: &mut dyn Source) {
+        let enabled = self.controls.global & GLOBAL_PERF_METRICS != 0;
+        if !enabled || setting != *self.counters[id].setting() {
+            self.metrics.stop(source);
+        }
+        self.counters[id].apply(setting, source);
+        if enabled && self.counters[id].is_running() {
+            self.metrics.start(source);
+        }
+    }
+
+    /// The counter behind the top-down metrics.
+    fn slots_counter(&self) -> Option<CounterId> {
+        self.profile.fixed(3)
     }
 
     /// Brings the running counters up to date.
@@ -142,13 +180,20 @@ impl Device {
 
     /// The next interrupt to deliver.
     pub(crate) fn take_pmi(&mut self) -> Option<Pmi> {
-        let mask = self.profile.generation.vendor == Vendor::Intel;
-        std::mem::take(&mut self.pmi_pending).then_some(Pmi::Lvtpc { mask })
+        if std::mem::take(&mut self.pmi_pending) {
+            let mask = self.profile.vendor() == Vendor::Intel;
+            return Some(Pmi::Lvtpc { mask });
+        }
+        std::mem::take(&mut self.ibs_pending).then_some(Pmi::Entry(self.controls.ibs_lvt as u32))
     }
 
     /// An MSR write to pass on to the hypervisor, because it changed bits that are not the PMU's.
     pub(crate) fn take_forwarded(&mut self) -> Option<(u32, u64)> {
-        let bits = self.controls.debug & intel::DEBUGCTL_FORWARDED;
+        let theirs = match self.profile.vendor() {
+            Vendor::Intel => intel::DEBUGCTL_FORWARDED,
+            Vendor::Amd => amd::DEBUGCTL_FORWARDED,
+        };
+        let bits = self.controls.debug & theirs;
         (std::mem::replace(&mut self.forwarded, bits) != bits).then_some((IA32_DEBUGCTL, bits))
     }
 

@@ -8,11 +8,21 @@ use super::registers::flag;
 use super::{Device, Overflow, Source};
 use crate::guest::Vcpu;
 use crate::sample::{CounterId, CounterSet, Request, Sample};
+use crate::spec::event::{Event, EventKind};
 use crate::spec::intel::{
     DEBUGCTL_FREEZE_LBRS_ON_PMI, DEBUGCTL_FREEZE_PERFMON_ON_PMI, GLOBAL_COUNTERS_FROZEN,
     GLOBAL_LBR_FROZEN, GLOBAL_PEBS_THRESHOLD,
 };
 use crate::spec::pebs::{DATA_CFG_LBR, DATA_CFG_MEMORY, DATA_CFG_REGISTERS, DATA_CFG_XMM};
+
+/// Whether `sample` passes the latency threshold of `event`, which only a measured latency can fail.
+fn qualifies(event: &Event, sample: &Sample) -> bool {
+    let latency = sample.memory.and_then(|access| access.cache_latency);
+    match (event.kind, event.selector.extra, latency) {
+        (EventKind::LoadLatency, Some(threshold), Some(latency)) => u64::from(latency) >= threshold,
+        _ => true,
+    }
+}
 
 impl Device {
     /// The running counters whose overflow awaits [`overflow`](Self::overflow).
@@ -29,7 +39,7 @@ impl Device {
         // A record without groups leaves the branches to be read from the registers.
         let shows_branches = match (program.precise, setting.adaptive) {
             (true, true) => groups & DATA_CFG_LBR != 0,
-            (true, false) => true,
+            (true, false) => counter != CounterId::IBS_OP,
             (false, _) => setting.interrupts,
         };
         let request = Request {
@@ -42,10 +52,17 @@ impl Device {
         Some(Overflow { program, request })
     }
 
-    /// The optional groups in a record for `counters`, as in MSR_PEBS_DATA_CFG.
+    /// What a record holds beyond its address, for `counters`, as in MSR_PEBS_DATA_CFG.
     fn groups(&self, counters: CounterSet) -> u64 {
         let adaptive = |id| self.counters[id].setting().adaptive;
-        flag(counters.iter().any(adaptive), self.controls.pebs_data_cfg)
+        match self.profile.pebs() {
+            Some(pebs) if pebs.format.is_adaptive() => {
+                flag(counters.iter().any(adaptive), self.controls.pebs_data_cfg)
+            }
+            Some(_) => DATA_CFG_MEMORY | DATA_CFG_REGISTERS,
+            // IBS.
+            None => DATA_CFG_MEMORY,
+        }
     }
 
     /// Serves those of `counters` that are due, whether they still run or not.
@@ -78,6 +95,9 @@ impl Device {
             self.counters[id].announce(source);
             self.tally_sample(true);
         }
+        if let Some(format) = self.profile.ibs().filter(|_| !precise.is_empty()) {
+            self.serve_ibs(format, sample, source);
+        }
         let threshold = !precise.is_empty() && self.serve_pebs(precise, sample, vcpu, source);
         if threshold || !plain.is_empty() {
             self.raise_pmi(flag(threshold, GLOBAL_PEBS_THRESHOLD), source);
@@ -99,19 +119,35 @@ impl Device {
             memory: vcpu.linear(),
             address: self.controls.ds_area,
         };
-        let appended = sample.and_then(|sample| {
-            let contents = Contents {
-                pebs,
-                groups: self.groups(counters),
-                counters,
-                sample,
-                tsc: sample.tsc.or_else(|| vcpu.tsc()),
-                branches: &self.branches,
-            };
-            store.append(&contents.encode()).ok()
-        });
+        let event = |id| self.counters[id].setting().event;
+        let applicable: CounterSet = counters
+            .iter()
+            .filter(|&id| {
+                event(id)
+                    .zip(sample)
+                    .is_some_and(|(event, sample)| qualifies(&event, sample))
+            })
+            .collect();
+        let appended = sample
+            .filter(|_| !applicable.is_empty())
+            .and_then(|sample| {
+                let contents = Contents {
+                    pebs,
+                    groups: self.groups(applicable),
+                    counters: applicable,
+                    samples_stores: applicable
+                        .iter()
+                        .filter_map(event)
+                        .any(|event| event.kind == EventKind::StoreSampling),
+                    sample,
+                    tsc: sample.tsc.or_else(|| vcpu.tsc()),
+                    branches: &self.branches,
+                };
+                store.append(&contents.encode()).ok()
+            });
         let Appended { written, interrupt } = appended.unwrap_or_default();
         for id in counters.iter() {
+            let written = written && applicable.contains(id);
             // With a reset value of zero the guest restarts the counter when it finds the record.
             match store.reset_value(pebs.format, id) {
                 Some(reset) if written || reset % MODULUS != 0 => {

@@ -3,6 +3,7 @@
 //! PEBS records, and the guest's buffer for them.
 
 use super::lbr::Stack;
+use super::memory;
 use super::registers::global_bits;
 use super::unmeasured::Unmeasured;
 use crate::guest::{Fault, Linear};
@@ -15,6 +16,8 @@ pub(super) struct Contents<'a> {
     /// The optional groups, as in MSR_PEBS_DATA_CFG.
     pub(super) groups: u64,
     pub(super) counters: CounterSet,
+    /// One of them has the event that gives stores a data source.
+    pub(super) samples_stores: bool,
     pub(super) sample: &'a Sample,
     pub(super) tsc: Option<u64>,
     pub(super) branches: &'a Stack,
@@ -45,8 +48,21 @@ impl Contents<'_> {
             words: [[0; 8]; MAX_RECORD_WORDS],
             len: 0,
         };
-        self.encode_adaptive(&mut record);
+        if self.pebs.format.is_adaptive() {
+            self.encode_adaptive(&mut record);
+        } else {
+            self.encode_skylake(&mut record);
+        }
         record
+    }
+
+    fn encode_skylake(&self, record: &mut Record) {
+        let registers = Unmeasured::Registers.or_zero(self.sample.registers);
+        record.extend([registers.rflags, self.next_ip()]);
+        record.extend(SKYLAKE_REGISTERS.map(|number| registers.general[number]));
+        record.extend([global_bits(self.counters)]);
+        record.extend(self.memory());
+        record.extend([self.sample.ip, 0, Unmeasured::Time.or_zero(self.tsc)]);
     }
 
     fn encode_adaptive(&self, record: &mut Record) {
@@ -83,8 +99,15 @@ impl Contents<'_> {
 
     /// The data address, the data source and the latency.
     fn memory(&self) -> [u64; 3] {
-        let address = self.sample.memory.and_then(|access| access.address);
-        [Unmeasured::DataAddress.or_zero(address), 0, 0]
+        let format = self.pebs.memory;
+        let Some(access) = &self.sample.memory else {
+            return Unmeasured::DataAddress.or_zero(None);
+        };
+        [
+            Unmeasured::DataAddress.or_zero(access.address),
+            memory::data_source(format, access, self.samples_stores),
+            memory::latency(format, access),
+        ]
     }
 }
 

@@ -5,9 +5,12 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use super::{Backing, Feature, Features, UnknownName, intel};
+use super::{Backing, Feature, Features, UnknownName, amd, intel};
 use crate::sample::CounterId;
+use crate::spec::amd::{CORE_COUNTERS, LEGACY_COUNTERS};
+use crate::spec::event::EventKind;
 use crate::spec::generation::Generation;
+use crate::spec::ibs::{IbsFormat, X2APIC_EXTENDED_LVT0};
 use crate::spec::intel::{
     MISC_ENABLE_BTS_UNAVAILABLE, MISC_ENABLE_PEBS_UNAVAILABLE, MISC_ENABLE_PERFMON,
 };
@@ -45,23 +48,45 @@ fn prerequisites(feature: Feature) -> &'static [Feature] {
 fn is_present(generation: &Generation, feature: Feature) -> bool {
     match feature {
         Feature::Topdown => generation.metrics != 0,
-        Feature::Precise | Feature::MemoryLevels => generation.pebs.is_some(),
-        Feature::Lbr | Feature::LbrMispredict | Feature::LbrCallStack | Feature::LbrCycles => {
-            generation.lbr.is_some()
+        Feature::RefCycles => generation.counts(EventKind::RefCycles),
+        Feature::CacheReferences => generation.counts(EventKind::CacheReferences),
+        Feature::CacheMisses => generation.counts(EventKind::CacheMisses),
+        Feature::Precise | Feature::MemoryLevels => {
+            generation.pebs.is_some() || generation.ibs.is_some()
         }
+        Feature::Lbr | Feature::LbrMispredict => generation.lbr.is_some(),
+        Feature::LbrCallStack | Feature::LbrCycles => generation
+            .lbr
+            .is_some_and(|format| format != LbrFormat::AmdV2),
         Feature::LbrCounters => generation.branch_counters,
-        _ => true,
+        Feature::Cycles | Feature::Instructions | Feature::Branches | Feature::BranchMisses => true,
     }
 }
 
 /// Whether a guest can be told that `feature` is missing while its prerequisites are there.
 fn can_hide(generation: &Generation, feature: Feature) -> bool {
-    // Linux takes reference cycles from fixed counter 2 whatever CPUID says.
-    generation.vendor == Vendor::Intel
-        && !matches!(
-            feature,
-            Feature::Cycles | Feature::RefCycles | Feature::MemoryLevels
-        )
+    match feature {
+        // Linux takes reference cycles from fixed counter 2 whatever CPUID says.
+        Feature::Cycles | Feature::RefCycles | Feature::MemoryLevels => false,
+        Feature::Instructions
+        | Feature::Branches
+        | Feature::BranchMisses
+        | Feature::CacheReferences
+        | Feature::CacheMisses => generation.vendor == Vendor::Intel,
+        Feature::LbrCallStack | Feature::LbrMispredict | Feature::LbrCycles => {
+            generation.lbr == Some(LbrFormat::Architectural)
+        }
+        Feature::Topdown | Feature::Precise | Feature::Lbr | Feature::LbrCounters => true,
+    }
+}
+
+/// The number of general counters nearest to `backed` that CPUID can describe.
+fn general_counters(generation: &Generation, backed: u8) -> u8 {
+    match (generation.vendor, generation.version) {
+        (Vendor::Amd, 1) if backed < CORE_COUNTERS => LEGACY_COUNTERS,
+        // Linux ignores an Intel PMU that has a single one.
+        _ => backed.clamp(2, generation.general_counters),
+    }
 }
 
 impl Profile {
@@ -73,15 +98,12 @@ impl Profile {
             .iter()
             .filter(|&f| is_present(generation, f) && prerequisites(f).iter().all(backed))
             .collect();
-        // Linux ignores a PMU that has a single general counter.
-        let fewest = 2;
+
         Self {
             identity,
             generation,
             features,
-            general_counters: backing
-                .general_counters
-                .clamp(fewest, generation.general_counters),
+            general_counters: general_counters(generation, backing.general_counters),
         }
     }
 
@@ -119,27 +141,32 @@ impl Profile {
     }
 
     /// The MSRs to filter. The device answers all of them: a gap between two of its registers
-    /// holds nothing that KVM implements, and faults here as it would there.
+    /// behaves as it would in KVM.
     pub(crate) fn msr_ranges(&self) -> Vec<Range<u32>> {
         self.ranges().collect()
     }
 
     fn ranges(&self) -> impl Iterator<Item = Range<u32>> {
-        intel::msr_ranges(self.generation).into_iter().flatten()
+        let ranges = match self.vendor() {
+            Vendor::Intel => intel::msr_ranges(self.generation),
+            Vendor::Amd => amd::msr_ranges(self.generation),
+        };
+        ranges.into_iter().flatten()
     }
 
     /// Whether the device has a register that no filter reaches, because it is the x2APIC's.
     pub(crate) fn needs_invalid_msr_exits(&self) -> bool {
-        false
+        self.ibs().is_some()
     }
 
     pub(crate) fn owns_msr(&self, index: u32) -> bool {
         self.ranges().any(|range| range.contains(&index))
+            || index == X2APIC_EXTENDED_LVT0 && self.needs_invalid_msr_exits()
     }
 
     /// `value` of IA32_MISC_ENABLE, with the bits that describe the PMU put right.
     pub(crate) fn misc_enable(&self, value: u64) -> u64 {
-        if self.generation.vendor != Vendor::Intel {
+        if self.vendor() != Vendor::Intel {
             return value;
         }
         let value = value | MISC_ENABLE_PERFMON | MISC_ENABLE_BTS_UNAVAILABLE;
@@ -147,6 +174,10 @@ impl Profile {
             Some(_) => value & !MISC_ENABLE_PEBS_UNAVAILABLE,
             None => value | MISC_ENABLE_PEBS_UNAVAILABLE,
         }
+    }
+
+    pub(super) fn vendor(&self) -> Vendor {
+        self.generation.vendor
     }
 
     pub(super) fn has(&self, feature: Feature) -> bool {
@@ -178,6 +209,10 @@ impl Profile {
 
     pub(super) fn has_adaptive_pebs(&self) -> bool {
         self.pebs().is_some_and(|pebs| pebs.format.is_adaptive())
+    }
+
+    pub(super) fn ibs(&self) -> Option<IbsFormat> {
+        self.generation.ibs.filter(|_| self.has(Feature::Precise))
     }
 
     pub(super) fn lbr(&self) -> Option<LbrFormat> {

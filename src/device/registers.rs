@@ -3,6 +3,8 @@
 //! What an MSR is to the device, whichever vendor numbers it.
 
 use super::counters::Setting;
+use super::ibs::DATA_REGISTERS;
+use super::unmeasured::Unmeasured;
 use crate::sample::{CounterId, CounterSet, Rings};
 use crate::spec::event::Selector;
 use crate::spec::intel::{
@@ -16,6 +18,9 @@ pub(super) enum Register {
     Counter(CounterId, Width),
     Control(Control, u64),
     Constant(u64),
+    /// Reads zero, and ignores a write that would start this measurement.
+    Idle(Unmeasured),
+    Metrics(u64),
     Status,
     StatusClear(u64),
     StatusSet(u64),
@@ -23,6 +28,9 @@ pub(super) enum Register {
     LbrDepth,
     /// One quadword of the branch record of that age.
     Branch(u32, Part),
+    LbrTop,
+    /// One quadword of the branch record at that place in the ring.
+    RingEntry(u32, Part),
 }
 
 /// What a write to a counter does with the upper bits.
@@ -32,6 +40,8 @@ pub(super) enum Width {
     SignExtended,
     /// Those beyond the counter must be zero.
     Checked,
+    /// Those beyond the counter are ignored.
+    Truncated,
 }
 
 /// A quadword of a branch record, in the order of a PEBS record.
@@ -54,7 +64,13 @@ pub(super) enum Control {
     DsArea,
     PebsEnable,
     PebsDataCfg,
+    /// Intel's IA32_LBR_CTL, or AMD's DebugExtnCtl.
     LbrCtl,
+    LbrSelect,
+    /// Without the current count, which is the counter's.
+    IbsOp,
+    IbsData(usize),
+    IbsLvt,
 }
 
 /// The values of all [`Control`]s.
@@ -69,6 +85,10 @@ pub(super) struct Controls {
     pub(super) pebs_enable: u64,
     pub(super) pebs_data_cfg: u64,
     pub(super) lbr_ctl: u64,
+    pub(super) lbr_select: u64,
+    pub(super) ibs_op: u64,
+    pub(super) ibs_data: [u64; DATA_REGISTERS.len()],
+    pub(super) ibs_lvt: u64,
 }
 
 impl Controls {
@@ -83,6 +103,10 @@ impl Controls {
             Control::PebsEnable => &mut self.pebs_enable,
             Control::PebsDataCfg => &mut self.pebs_data_cfg,
             Control::LbrCtl => &mut self.lbr_ctl,
+            Control::LbrSelect => &mut self.lbr_select,
+            Control::IbsOp => &mut self.ibs_op,
+            Control::IbsData(place) => &mut self.ibs_data[place],
+            Control::IbsLvt => &mut self.ibs_lvt,
         }
     }
 }

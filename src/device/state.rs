@@ -4,9 +4,11 @@
 
 use super::counters::Progress;
 use super::lbr::{Entry, Stack};
+use super::metrics::Shares;
 use super::registers::Register;
 use super::{Backing, Device, Feature, Profile, Source};
 use crate::sample::CounterId;
+use crate::spec::ibs::X2APIC_EXTENDED_LVT0;
 use crate::spec::lbr::{LBR_DEPTHS, LbrFormat};
 
 const VERSION: u32 = 1;
@@ -30,7 +32,9 @@ pub(crate) struct DeviceState {
     /// The ring of branch records, whose length is the depth.
     pub(super) branches: Vec<Entry>,
     pub(super) youngest_branch: u8,
+    pub(super) topdown: Shares,
     pub(super) pmi_pending: bool,
+    pub(super) ibs_pending: bool,
 }
 
 /// Why saved state cannot be restored.
@@ -115,7 +119,9 @@ impl DeviceState {
 impl Device {
     pub(crate) fn state(&mut self, source: &mut dyn Source) -> DeviceState {
         self.sync(source);
-        let indices = self.profile.msr_ranges().into_iter().flatten();
+        self.metrics.sync(source);
+        let filtered = self.profile.msr_ranges().into_iter().flatten();
+        let indices = filtered.chain([X2APIC_EXTENDED_LVT0]);
         let controls = indices.filter_map(|index| match self.register(index)? {
             Register::Control(control, _) => Some((index, *self.controls.slot(control))),
             _ => None,
@@ -135,7 +141,9 @@ impl Device {
             status_flags: self.flags,
             branches: self.branches.ring().to_vec(),
             youngest_branch: self.branches.top() as u8,
+            topdown: self.metrics.shares,
             pmi_pending: self.pmi_pending,
+            ibs_pending: self.ibs_pending,
         }
     }
 
@@ -158,7 +166,13 @@ impl Device {
         require(state.status_flags & !device.status_flags() == 0, "status")?;
         device.flags = state.status_flags;
         device.restore_branches(state)?;
+        device.metrics.shares = state.topdown;
         device.pmi_pending = state.pmi_pending;
+        require(
+            !state.ibs_pending || device.profile.ibs().is_some(),
+            "interrupt",
+        )?;
+        device.ibs_pending = state.ibs_pending;
         let counters = || CounterId::all().zip(&state.counters);
         require(
             state.counters.len() == CounterId::COUNT
@@ -196,7 +210,7 @@ impl Device {
                 n < self.profile.fixed_counters(),
                 self.profile.has_adaptive_pebs(),
             ),
-            _ => (false, false),
+            _ => (self.profile.ibs().is_some(), true),
         };
         let due_is_possible = progress
             .due

@@ -5,13 +5,19 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// A field whose format has no way to say "unknown".
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unmeasured {
     Misprediction,
     DataAddress,
     Registers,
     Xmm,
     Time,
+    PebsLevel,
+    IbsLevel,
+    Tlb,
+    L3Misses,
+    CallStacks,
+    InstructionFetches,
 }
 
 impl Unmeasured {
@@ -22,6 +28,12 @@ impl Unmeasured {
             Self::Registers => "the general registers of some precise samples: they read zero",
             Self::Xmm => "the XMM registers of some precise samples: they read zero",
             Self::Time => "the time of some precise samples: it reads zero",
+            Self::PebsLevel => "cache levels: the guest's perf shows them as misses",
+            Self::IbsLevel => "cache levels: the guest's perf shows them as N/A",
+            Self::Tlb => "TLB results: the guest's perf shows them as hits",
+            Self::L3Misses => "L3 misses: the guest gets no IBS samples with l3missonly",
+            Self::CallStacks => "the call history: the guest's LBR call stacks are empty",
+            Self::InstructionFetches => "instruction fetches: the guest gets no ibs_fetch samples",
         }
     }
 

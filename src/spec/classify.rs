@@ -8,6 +8,7 @@ use super::event::BranchClass::{
 use super::event::EventKind::{self, *};
 use super::event::{Event, Selector};
 use super::generation::Generation;
+use super::pebs::PebsFormat;
 
 /// An event code, a unit mask, and what they count.
 pub(crate) type Encoding = (u16, u8, EventKind);
@@ -44,6 +45,11 @@ pub(super) const CORE: &[Encoding] = &[
     (0xc0, 0x01, Instructions),
 ];
 
+pub(super) const SKYLAKE: &[Encoding] = &[
+    (0xc4, 0x01, Branches(Conditional)),
+    (0xc4, 0x04, Branches(All)),
+];
+
 /// Ice Lake and later.
 pub(super) const SUNNY_COVE: &[Encoding] = &[
     (0xa4, 0x01, Slots),
@@ -54,11 +60,61 @@ pub(super) const SUNNY_COVE: &[Encoding] = &[
 /// Sapphire Rapids and later.
 pub(super) const GOLDEN_COVE: &[Encoding] = &[(0xcd, 0x02, StoreSampling)];
 
+/// It is also LD_BLOCKS.STORE_FORWARD, which has no neutral meaning of its own.
 pub(super) const LOAD_LATENCY_AUX: &[Encoding] = &[(0x03, 0x82, LoadLatencyAux)];
+
+pub(super) const CRESTMONT: &[Encoding] = &[
+    (0xc4, 0x7e, Branches(Conditional)),
+    (0xc4, 0xbf, Branches(Far)),
+    (0xc4, 0xc0, Branches(Taken)),
+    (0xc4, 0xf7, Branches(Returns)),
+    (0xc4, 0xf9, Branches(Calls)),
+    (0xc4, 0xfe, Branches(ConditionalTaken)),
+    (0xd0, 0x05, LoadLatency),
+    (0xd0, 0x06, StoreSampling),
+    (0xd0, 0x81, Loads),
+    (0xd0, 0x82, Stores),
+];
+
+pub(super) const AMD: &[Encoding] = &[
+    (0x76, 0x00, Cycles),
+    (0xc0, 0x00, Instructions),
+    (0xc2, 0x00, Branches(All)),
+    (0xc3, 0x00, BranchMisses),
+    // Silicon counts far branches too.
+    (0xc4, 0x00, Branches(Taken)),
+    (0xc6, 0x00, Branches(Far)),
+    (0xc8, 0x00, Branches(Returns)),
+];
+
+pub(super) const ZEN: &[Encoding] = &[
+    (0xd1, 0x00, Branches(Conditional)),
+    // What Linux takes for its generic cache events, although they describe the L2 cache.
+    (0x60, 0xff, CacheReferences),
+    (0x64, 0x09, CacheMisses),
+];
+
+pub(super) const ZEN_4: &[Encoding] = &[(0x120, 0x01, RefCycles)];
 
 impl Generation {
     fn encodings(&self) -> impl Iterator<Item = Encoding> {
         self.events.iter().copied().flatten().copied()
+    }
+
+    /// Whether any encoding counts `kind`.
+    pub(crate) fn counts(&self, kind: EventKind) -> bool {
+        self.encodings().any(|encoding| encoding.2 == kind)
+    }
+
+    /// Before adaptive PEBS only retirement events are precise, so Linux asks for precise cycles as
+    /// the cycles whose retirements stay below a number that no cycle reaches.
+    fn is_cycles_alias(&self, selector: Selector) -> bool {
+        self.pebs
+            .is_some_and(|pebs| pebs.format == PebsFormat::Skylake)
+            && matches!((selector.code, selector.umask), (0xc0, 0 | 1) | (0xc2, 1))
+            && selector.cmask >= 10
+            && selector.invert
+            && !selector.edge
     }
 
     /// What `selector` counts on this generation.
@@ -68,9 +124,14 @@ impl Generation {
             self.encodings()
                 .find(|&(code, umask, _)| (code, umask) == (selector.code, selector.umask))
                 .map_or(Other, |(.., kind)| kind)
+        } else if self.is_cycles_alias(selector) {
+            Cycles
         } else {
             Other
         };
         Event { kind, selector }
     }
 }
+
+#[cfg(test)]
+mod tests;

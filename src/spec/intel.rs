@@ -22,6 +22,11 @@ pub(crate) const MSR_PEBS_LD_LAT: u32 = 0x3f6;
 pub(crate) const MSR_PEBS_FRONTEND: u32 = 0x3f7;
 pub(crate) const IA32_A_PMC0: u32 = 0x4c1;
 pub(crate) const IA32_DS_AREA: u32 = 0x600;
+pub(crate) const MSR_SNOOP_RSP_0: u32 = 0x1328;
+pub(crate) const MSR_SNOOP_RSP_1: u32 = 0x1329;
+
+/// The energy registers that KVM reads as zero. They lie between the DS area and the legacy LBR.
+pub(crate) const RAPL_MSRS: [u32; 5] = [0x606, 0x611, 0x619, 0x639, 0x641];
 
 // The low half of a selector is the same on AMD.
 pub(crate) const EVTSEL_USR: u64 = 1 << 16;
@@ -112,9 +117,40 @@ const fn front_end(events: &'static [u16]) -> ExtraMsr {
     }
 }
 
+const fn unchecked(index: u32, events: &'static [u16]) -> ExtraMsr {
+    ExtraMsr {
+        index,
+        writable: u64::MAX,
+        events,
+    }
+}
+
+/// Ice Lake's too.
+pub(super) const SKYLAKE_EXTRA: &[ExtraMsr] = &[
+    offcore(MSR_OFFCORE_RSP_0, &[0x01b7]),
+    offcore(MSR_OFFCORE_RSP_1, &[0x01bb]),
+    load_latency(&[0x01cd]),
+    front_end(&[0x01c6]),
+];
+
 pub(super) const GOLDEN_COVE_EXTRA: &[ExtraMsr] = &[
     offcore(MSR_OFFCORE_RSP_0, &[0x012a]),
     offcore(MSR_OFFCORE_RSP_1, &[0x012b]),
     load_latency(&[0x01cd]),
     front_end(&[0x01c6, 0x40ad, 0x04c2]),
+];
+
+pub(super) const REDWOOD_COVE_EXTRA: &[ExtraMsr] = &[
+    offcore(MSR_OFFCORE_RSP_0, &[0x012a]),
+    offcore(MSR_OFFCORE_RSP_1, &[0x012b]),
+    load_latency(&[0x01cd]),
+    front_end(&[0x02c6, 0x03c6, 0x40ad, 0x04c2]),
+];
+
+pub(super) const CRESTMONT_EXTRA: &[ExtraMsr] = &[
+    unchecked(MSR_OFFCORE_RSP_0, &[0x01b7]),
+    unchecked(MSR_OFFCORE_RSP_1, &[0x02b7]),
+    load_latency(&[0x05d0]),
+    unchecked(MSR_SNOOP_RSP_0, &[0x0127]),
+    unchecked(MSR_SNOOP_RSP_1, &[0x0227]),
 ];

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod amd;
 mod classify;
 pub(crate) mod event;
 pub(crate) mod generation;

@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! AMD's register map.
+
+use std::ops::Range;
+
+use super::counters::Setting;
+use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
+use super::{Profile, ibs};
+use crate::sample::CounterId;
+use crate::spec::amd::*;
+use crate::spec::generation::Generation;
+use crate::spec::ibs::{IBS_BR_TARGET, IBS_FETCH_CTL};
+use crate::spec::intel::{
+    DEBUGCTL_BTF, DEBUGCTL_BUS_LOCK_DETECT, DEBUGCTL_FREEZE_LBRS_ON_PMI,
+    DEBUGCTL_FREEZE_PERFMON_ON_PMI, DEBUGCTL_LBR, GLOBAL_COUNTERS_FROZEN, GLOBAL_LBR_FROZEN,
+    IA32_DEBUGCTL,
+};
+use crate::spec::lbr::LBR_SELECT_FILTERS;
+
+/// The bits of DebugCtl that are the hypervisor's. Its LBR bit is for the one old branch pair.
+pub(super) const DEBUGCTL_FORWARDED: u64 = DEBUGCTL_LBR | DEBUGCTL_BTF | DEBUGCTL_BUS_LOCK_DETECT;
+
+const SELECT_WRITABLE: u64 =
+    u32::MAX as u64 | PERF_CTL_EVENT_HIGH | PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY;
+
+pub(super) fn msr_ranges(generation: &Generation) -> [Option<Range<u32>>; 8] {
+    let pairs = |first, count: u8| first..first + 2 * u32::from(count);
+    let lbr = generation.lbr;
+    let global = PERF_CNTR_GLOBAL_STATUS..PERF_CNTR_GLOBAL_STATUS_SET + 1;
+    [
+        lbr.map(|_| IA32_DEBUGCTL..IA32_DEBUGCTL + 1),
+        lbr.map(|_| LBR_SELECT..DEBUG_EXTN_CTL + 1),
+        (generation.version >= 2).then_some(global),
+        Some(pairs(PERF_LEGACY_CTL0, LEGACY_COUNTERS)),
+        Some(pairs(PERF_CTL0, CORE_COUNTERS)),
+        lbr.map(|format| pairs(LAST_BRANCH_STACK_FROM0, format.depth())),
+        generation.ibs.map(|_| IBS_FETCH_CTL..IBS_BR_TARGET + 1),
+        None,
+    ]
+}
+
+pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
+    counter_register(profile, index)
+        .or_else(|| global_register(profile, index))
+        .or_else(|| lbr_register(profile, index))
+        .or_else(|| ibs::register(profile.ibs()?, index))
+}
+
+fn counter_register(profile: &Profile, index: u32) -> Option<Register> {
+    let legacy = u32::from(LEGACY_COUNTERS);
+    let (number, is_counter) = match index.wrapping_sub(PERF_LEGACY_CTL0) {
+        offset if offset < 2 * legacy => (offset % legacy, offset >= legacy),
+        _ => (index.checked_sub(PERF_CTL0)? / 2, index % 2 == 1),
+    };
+    let id = profile.general(number)?;
+    Some(if is_counter {
+        Register::Counter(id, Width::Truncated)
+    } else {
+        Register::Control(Control::Select(id.general_number()?), SELECT_WRITABLE)
+    })
+}
+
+/// The bits of the global status that belong to no counter.
+pub(super) fn status_flags(profile: &Profile) -> u64 {
+    flag(
+        profile.lbr().is_some(),
+        GLOBAL_LBR_FROZEN | GLOBAL_COUNTERS_FROZEN,
+    )
+}
+
+fn global_register(profile: &Profile, index: u32) -> Option<Register> {
+    let counters = profile.general_bits();
+    let freezes = DEBUGCTL_FREEZE_LBRS_ON_PMI | DEBUGCTL_FREEZE_PERFMON_ON_PMI;
+    Some(match index {
+        _ if profile.generation.version < 2 => return None,
+        PERF_CNTR_GLOBAL_STATUS => Register::Status,
+        PERF_CNTR_GLOBAL_CTL => Register::Control(Control::Global, counters),
+        // Linux acknowledges an interrupt by writing every bit that is not left over.
+        PERF_CNTR_GLOBAL_STATUS_CLR => Register::StatusClear(u64::MAX),
+        PERF_CNTR_GLOBAL_STATUS_SET => Register::StatusSet(counters | status_flags(profile)),
+        IA32_DEBUGCTL => {
+            let writable =
+                DEBUGCTL_FORWARDED | DEBUG_CTL_PINS | flag(profile.lbr().is_some(), freezes);
+            Register::Control(Control::Debug, writable)
+        }
+        _ => return None,
+    })
+}
+
+fn lbr_register(profile: &Profile, index: u32) -> Option<Register> {
+    let depth = u32::from(profile.lbr()?.depth());
+    match index {
+        LBR_SELECT => Some(Register::Control(Control::LbrSelect, LBR_SELECT_FILTERS)),
+        DEBUG_EXTN_CTL => Some(Register::Control(Control::LbrCtl, DEBUG_EXTN_CTL_LBR_EN)),
+        _ => {
+            let offset = index.checked_sub(LAST_BRANCH_STACK_FROM0)?;
+            let (age, part) = (offset / 2, [Part::From, Part::To][offset as usize % 2]);
+            (age < depth).then_some(Register::Branch(age, part))
+        }
+    }
+}
+
+/// The register that RDPMC reads.
+pub(super) fn rdpmc_register(profile: &Profile, ecx: u32) -> Option<Register> {
+    let id = profile.general(ecx)?;
+    Some(Register::Counter(id, Width::Truncated))
+}
+
+pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> Setting {
+    if id == CounterId::IBS_OP {
+        return ibs::setting(controls.ibs_op);
+    }
+    let Some(number) = id.general_number() else {
+        return Setting::default();
+    };
+    let select = controls.select[usize::from(number)];
+    let (mut selector, setting) = decode_select(select);
+    selector.code |= ((select & PERF_CTL_EVENT_HIGH) >> 24) as u16;
+    // No source tells apart the guests of a guest.
+    let guest_only = select & (PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY) == PERF_CTL_GUEST_ONLY;
+    let counts = selector.code != EVENT_MERGE && !guest_only;
+    Setting {
+        event: counts.then(|| profile.generation.classify(selector)),
+        released: controls.global & global_bit(id) != 0,
+        ..setting
+    }
+}

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The event tables, against Intel's own lists.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::*;
+use crate::spec::model::{Identity, Model};
+
+const LISTS: [(Model, &str); 4] = [
+    (Model::Icx, "icelakex_core.json"),
+    (Model::Spr, "sapphirerapids_core.json"),
+    (Model::Gnr, "graniterapids_core.json"),
+    (Model::Srf, "sierraforest_core.json"),
+];
+
+/// What Intel's name for an event says that it counts.
+fn kind_by_name(model: Model, name: &str) -> EventKind {
+    match name.split_once('.').unwrap_or((name, "")) {
+        ("INST_RETIRED", "ANY" | "ANY_P" | "PREC_DIST") => Instructions,
+        ("CPU_CLK_UNHALTED", "THREAD" | "THREAD_P" | "CORE" | "CORE_P") => Cycles,
+        ("CPU_CLK_UNHALTED", "REF_TSC" | "REF_TSC_P") => RefCycles,
+        ("TOPDOWN", "SLOTS" | "SLOTS_P") => Slots,
+        ("LONGEST_LAT_CACHE", "REFERENCE") => CacheReferences,
+        ("LONGEST_LAT_CACHE", "MISS") => CacheMisses,
+        ("BR_MISP_RETIRED", "ALL_BRANCHES") => BranchMisses,
+        ("BR_INST_RETIRED", "ALL_BRANCHES") => Branches(All),
+        ("BR_INST_RETIRED", "COND") => Branches(Conditional),
+        ("BR_INST_RETIRED", "COND_TAKEN") => Branches(ConditionalTaken),
+        ("BR_INST_RETIRED", "COND_NTAKEN") => Branches(ConditionalNotTaken),
+        ("BR_INST_RETIRED", "NEAR_TAKEN") => Branches(Taken),
+        ("BR_INST_RETIRED", "NEAR_CALL") => Branches(Calls),
+        ("BR_INST_RETIRED", "NEAR_RETURN") => Branches(Returns),
+        ("BR_INST_RETIRED", "FAR_BRANCH") => Branches(Far),
+        ("MEM_INST_RETIRED" | "MEM_UOPS_RETIRED", "ALL_LOADS") => Loads,
+        ("MEM_INST_RETIRED" | "MEM_UOPS_RETIRED", "ALL_STORES") => Stores,
+        (_, "STORE_SAMPLE" | "STORE_LATENCY") => StoreSampling,
+        (_, detail) if detail.starts_with("LOAD_LATENCY_GT_") => LoadLatency,
+        ("LD_BLOCKS", "STORE_FORWARD") if model == Model::Spr => LoadLatencyAux,
+        _ => Other,
+    }
+}
+
+/// The first of the numbers in a field.
+fn number(event: &Value, field: &str) -> u64 {
+    let text = event[field].as_str().unwrap().split(',').next().unwrap();
+    match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).unwrap(),
+        None => text.parse().unwrap(),
+    }
+}
+
+#[test]
+fn kinds_and_extra_msrs_agree_with_intels_lists() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/perfmon");
+    if !folder.exists() {
+        println!("skipped: no event lists in {}", folder.display());
+        return;
+    }
+    let mut wrong = Vec::new();
+    for (model, file) in LISTS {
+        let generation = model.identity().generation();
+        let list: Value =
+            serde_json::from_slice(&std::fs::read(folder.join(file)).unwrap()).unwrap();
+        let events = list["Events"].as_array().unwrap();
+        assert!(events.len() > 200);
+        for event in events {
+            let name = event["EventName"].as_str().unwrap();
+            let selector = Selector {
+                code: number(event, "EventCode") as u16,
+                umask: number(event, "UMask") as u8,
+                cmask: number(event, "CounterMask") as u8,
+                edge: number(event, "EdgeDetect") != 0,
+                invert: number(event, "Invert") != 0,
+                extra: None,
+            };
+            let kind = generation.classify(selector).kind;
+            if kind != kind_by_name(model, name) {
+                wrong.push(format!("{model}: {name} is {kind:?}"));
+            }
+            let encoding = u16::from(selector.umask) << 8 | selector.code;
+            let mut msrs = generation.extra_msrs.iter();
+            let ours = msrs.find(|msr| msr.events.contains(&encoding));
+            let ours = ours.map_or(0, |msr| msr.index.into());
+            if ours != number(event, "MSRIndex") {
+                wrong.push(format!("{model}: {name} uses MSR {ours:#x}"));
+            }
+        }
+    }
+    assert_eq!(wrong, [""; 0]);
+}
+
+#[test]
+fn a_counter_mask_changes_the_meaning_except_in_skylakes_precise_cycles() {
+    let spr = Model::Spr.identity();
+    let skylake = Identity { model: 0x55, ..spr };
+    let selector = Selector {
+        code: 0xc0,
+        umask: 1,
+        cmask: 16,
+        invert: true,
+        ..Selector::default()
+    };
+    assert_eq!(skylake.generation().classify(selector).kind, Cycles);
+    assert_eq!(spr.generation().classify(selector).kind, Other);
+}
