@@ -63,6 +63,9 @@ pub struct RunArgs {
     /// Keep the kernel's default sysctls, under which slow samples make it throttle perf
     #[arg(long)]
     pub default_sysctls: bool,
+    /// Run the vCPU threads without their seccomp filter
+    #[arg(long)]
+    pub no_seccomp: bool,
     #[command(flatten)]
     pub host: HostArgs,
     #[command(flatten)]

@@ -44,6 +44,7 @@ pub fn run(args: RunArgs) -> Result<u8> {
         memory: machine.memory_for(initramfs.size(), 512 * MIB)?,
         timeout: machine.timeout,
         console: machine.console,
+        seccomp: !args.no_seccomp,
         pmu: args.pmu,
     };
     let mut receiver = Receiver::standard(machine.out.as_deref(), args.stats.as_deref())?;

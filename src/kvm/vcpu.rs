@@ -76,8 +76,7 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
 
     /// Attaches the PMU to the calling thread, which is to run the vCPU.
     ///
-    /// It opens the thread's timers, so call it before the thread's seccomp filter is applied. The
-    /// thread must not block [`Config::kick_signal`](crate::Config::kick_signal).
+    /// The thread must not block [`Config::kick_signal`](crate::Config::kick_signal).
     pub fn bind_thread(&mut self) -> Result<(), Error> {
         let kick = Kick::of_this_thread(self.shared.config.kick_signal);
         let driver = self.shared.driver(kick, self.tsc_khz)?;

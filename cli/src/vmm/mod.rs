@@ -7,6 +7,7 @@ mod boot;
 mod cpuid;
 mod devices;
 mod layout;
+mod seccomp;
 mod vcpu;
 mod vm;
 mod wait;
@@ -19,6 +20,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use self::devices::Devices;
+use self::seccomp::Filter;
 use self::vcpu::{Control, Vcpu};
 use self::vm::Vm;
 use crate::channel::{Kind, Sink};
@@ -39,6 +41,8 @@ pub struct Config {
     pub timeout: Option<Duration>,
     /// Whether to show the console as it arrives.
     pub console: bool,
+    /// Whether to confine the vCPU threads.
+    pub seccomp: bool,
     pub pmu: PmuOptions,
 }
 
@@ -54,7 +58,7 @@ pub fn run(config: &Config, sink: &mut dyn Sink) -> Result<()> {
 
     let mut console = Console::new(config.console);
     let devices = Devices::new(&vm, &mut console, sink)?;
-    let result = run_vcpus(&mut vcpus, &devices, config.timeout);
+    let result = run_vcpus(&mut vcpus, &devices, config);
     drop(devices);
     if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
         console.show_tail();
@@ -67,16 +71,19 @@ pub fn run(config: &Config, sink: &mut dyn Sink) -> Result<()> {
 }
 
 /// Runs each vCPU on a thread, until one of them ends or the time is up.
-fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, timeout: Option<Duration>) -> Result<()> {
+fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<()> {
+    let filter = &config.seccomp.then(Filter::new).transpose()?;
     let control = &Control::new()?;
     thread::scope(|scope| {
         let mut threads = Vec::new();
         let started = vcpus.iter_mut().enumerate().try_for_each(|(index, vcpu)| {
             let thread = thread::Builder::new().name(format!("vcpu{index}"));
-            threads.push(thread.spawn_scoped(scope, move || vcpu.run(devices, control))?);
+            threads.push(
+                thread.spawn_scoped(scope, move || vcpu.run(devices, control, filter.as_ref()))?,
+            );
             Ok(())
         });
-        let waited = started.and_then(|()| wait::until_ended(control.ended(), timeout));
+        let waited = started.and_then(|()| wait::until_ended(control.ended(), config.timeout));
         control.stop_all();
         let results = threads.into_iter().map(|thread| {
             let panicked = |_| anyhow::anyhow!("a vCPU thread panicked");

@@ -16,6 +16,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
 use super::devices::{self, Devices, lock};
+use super::seccomp::Filter;
 use super::vm::Vm;
 use super::{boot, cpuid};
 
@@ -58,8 +59,14 @@ impl<'a> Vcpu<'a> {
     }
 
     /// Runs the vCPU on this thread until the agent sends its exit status or `control` stops it.
-    pub fn run(&mut self, devices: &Devices, control: &Control) -> Result<()> {
+    pub fn run(
+        &mut self,
+        devices: &Devices,
+        control: &Control,
+        filter: Option<&Filter>,
+    ) -> Result<()> {
         let _running = control.enlist();
+        filter.map(Filter::apply).transpose()?;
         self.pmu.bind_thread()?;
         while !control.stopping.load(Ordering::Acquire) {
             self.pmu.before_run(&mut self.fd)?;
