@@ -8,6 +8,9 @@
 mod logging;
 
 mod device;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod guest;
 mod kvm;
 #[cfg(feature = "serde")]

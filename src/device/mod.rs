@@ -13,7 +13,11 @@ mod amd;
 mod branches;
 mod counters;
 mod cpuid;
+#[cfg(any(test, fuzzing))]
+mod fake;
 mod features;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod ibs;
 mod intel;
 mod lbr;

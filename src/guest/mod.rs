@@ -5,8 +5,10 @@
 #![forbid(unsafe_code)]
 
 mod cpu;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod fake;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod paging;
 mod tables;
 

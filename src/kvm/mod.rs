@@ -6,6 +6,8 @@ mod config;
 mod debug;
 mod doorbell;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod host;
 mod msr;
 mod pmi;

@@ -86,7 +86,7 @@ impl Trap {
 pub(super) struct Rdpmc {
     pub(super) ecx: u32,
     /// With `rip` past the instruction.
-    frame: Frame,
+    pub(super) frame: Frame,
     code: Descriptor,
     stack: Option<Descriptor>,
 }

@@ -10,9 +10,9 @@ mod lbr;
 mod memory;
 mod pebs;
 mod profile;
-mod random;
 mod state;
 
+use super::fake::*;
 use super::*;
 use crate::guest::Vcpu;
 use crate::guest::fake::FakeVcpu;
@@ -45,28 +45,6 @@ const ALL_BRANCHES: u64 = 0x7f_0007;
 const DS: u64 = 0xffff_fe00_0000_1000;
 const BUFFER: u64 = 0xffff_fe00_0001_0000;
 const BUFFER_LEN: u64 = 0x3000;
-
-const SKYLAKE: Identity = identity(Vendor::Intel, 6, 0x55);
-const EMERALD_RAPIDS: Identity = identity(Vendor::Intel, 6, 0xcf);
-const HASWELL: Identity = identity(Vendor::Intel, 6, 0x3f);
-const ZEN_1: Identity = identity(Vendor::Amd, 0x17, 0x01);
-const ZEN_2: Identity = identity(Vendor::Amd, 0x17, 0x31);
-const ZEN_3: Identity = identity(Vendor::Amd, 0x19, 0x01);
-const ZEN_5: Identity = identity(Vendor::Amd, 0x1a, 0x02);
-
-const fn identity(vendor: Vendor, family: u32, model: u32) -> Identity {
-    Identity {
-        vendor,
-        family,
-        model,
-        stepping: 1,
-    }
-}
-
-fn identities() -> impl Iterator<Item = Identity> {
-    let named = Model::ALL.iter().map(|model| model.identity());
-    named.chain([SKYLAKE, EMERALD_RAPIDS, HASWELL, ZEN_1, ZEN_2, ZEN_3, ZEN_5])
-}
 
 /// The profile on a source that backs all but `missing`.
 fn profile(identity: Identity, missing: &[Feature]) -> Profile {
@@ -113,48 +91,6 @@ fn branch(from: u64, kind: BranchKind) -> Branch {
         ring: Ring::User,
         kind: Some(kind),
         ..Branch::default()
-    }
-}
-
-/// A source that counts when told to, and holds the device to its contract.
-#[derive(Clone, Default)]
-struct FakeSource {
-    programs: [Option<Program>; CounterId::COUNT],
-    totals: [u64; CounterId::COUNT],
-    overflows: [Option<u64>; CounterId::COUNT],
-    topdown: Topdown,
-    calls: u32,
-    configurations: u32,
-}
-
-impl Source for FakeSource {
-    fn configure(&mut self, counter: CounterId, program: Option<&Program>) {
-        let index = counter.index();
-        assert_ne!(self.programs[index].as_ref(), program);
-        assert_eq!(self.overflows[index], None, "configured while running");
-        self.programs[index] = program.copied();
-        self.calls += 1;
-        self.configurations += 1;
-        // A new program may start from any total.
-        self.totals[index] = u64::from(self.calls % 7) * 1000;
-    }
-
-    fn total(&mut self, counter: CounterId) -> u64 {
-        assert!(self.programs[counter.index()].is_some());
-        self.calls += 1;
-        self.totals[counter.index()]
-    }
-
-    fn overflow_at(&mut self, counter: CounterId, total: Option<u64>) {
-        assert!(self.programs[counter.index()].is_some());
-        self.calls += 1;
-        self.overflows[counter.index()] = total;
-    }
-
-    fn topdown(&mut self) -> Option<Topdown> {
-        assert!(self.programs[fixed(3).index()].is_some());
-        self.calls += 1;
-        Some(self.topdown)
     }
 }
 
@@ -206,17 +142,12 @@ impl Rig {
         self.device.rdpmc(ecx, &mut self.source).ok()
     }
 
-    /// Lets every total advance, as a source's do whether the guest's counters run or not.
     fn run(&mut self, events: u64) {
-        for total in &mut self.source.totals {
-            *total = total.saturating_add(events);
-        }
+        self.source.run(events);
     }
 
-    /// The events until the source would wake the vCPU for `counter`.
     fn distance(&self, counter: CounterId) -> Option<u64> {
-        let total = self.source.totals[counter.index()];
-        self.source.overflows[counter.index()].map(|at| at.saturating_sub(total))
+        self.source.distance(counter)
     }
 
     fn kind(&self, counter: CounterId) -> Option<EventKind> {

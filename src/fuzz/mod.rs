@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The entry points of the targets in `fuzz/`. They exist only in tests and under `--cfg fuzzing`.
+//!
+//! Each takes any bytes, and panics if an invariant breaks. It returns how often it reached what it
+//! is meant to test, so that a seeded run can tell that it is not idle.
+
+mod input;
+
+pub(crate) use input::Input;
+
+pub use crate::device::fuzz::msrs;
+pub use crate::guest::fuzz::paging;
+pub use crate::kvm::fuzz::rdpmc;
+#[cfg(feature = "serde")]
+pub use crate::kvm::fuzz::restore;
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{RefUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    /// Runs `target` on `inputs` strings of `len` random bytes, and adds up its results.
+    fn seeded(inputs: u64, len: usize, target: impl Fn(&[u8]) -> u64 + RefUnwindSafe) -> u64 {
+        let run = |seed| {
+            let mut data = vec![0; len];
+            fastrand::Rng::with_seed(seed).fill(&mut data);
+            catch_unwind(|| target(&data)).unwrap_or_else(|_| panic!("seed {seed} failed"))
+        };
+        (0..inputs).map(run).sum()
+    }
+
+    #[test]
+    fn a_guest_cannot_upset_the_device_or_tell_that_it_migrates() {
+        let samples = seeded(150, 12_000, msrs);
+        assert!(samples > 1000, "{samples} samples");
+    }
+
+    #[test]
+    fn only_a_permitted_rdpmc_is_completed() {
+        let found = seeded(500, 400, rdpmc);
+        assert!(found > 500, "{found} found");
+    }
+
+    #[test]
+    fn the_page_walker_agrees_with_the_manual() {
+        let translated = seeded(300, 2000, paging);
+        assert!(translated > 1000, "{translated} translated");
+    }
+
+    #[cfg(feature = "serde")]
+    #[test]
+    fn damaged_state_is_refused_or_harmless() {
+        let binary = seeded(300, 2000, |data| {
+            restore(data, postcard::to_stdvec, |bytes| {
+                postcard::from_bytes(bytes)
+            })
+        });
+        let json = seeded(300, 2000, |data| {
+            restore(data, serde_json::to_vec, |bytes| {
+                serde_json::from_slice(bytes)
+            })
+        });
+        assert!(binary > 100 && json > 100, "{binary} and {json} restored");
+    }
+}
