@@ -6,7 +6,7 @@ use super::counters::{Counter, MODULUS};
 use super::lbr::Stack;
 use super::registers::{Control, Register, Width, flag, global_bit, global_bits};
 use super::{Device, GeneralProtection, Source, amd, intel};
-use crate::sample::CounterId;
+use crate::sample::{CounterId, CounterSet};
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};
 use crate::spec::lbr::LBR_DEPTHS;
 use crate::spec::model::Vendor;
@@ -140,15 +140,24 @@ impl Device {
 
     fn status(&mut self, source: &mut dyn Source) -> u64 {
         self.sync(source);
-        // Linux's AMD driver warns of a stopped counter's bit, because silicon would have interrupted
-        // before the counter could be stopped.
-        let hides_late_bits = self.profile.vendor() == Vendor::Amd;
-        let shown = self.counters.matching(|counter| {
-            let progress = counter.progress();
-            let late = progress.unannounced && !counter.setting().enabled;
-            progress.overflowed && !(late && hides_late_bits)
-        });
-        self.flags | global_bits(shown)
+        let overflowed = self.counters.matching(|c| c.progress().overflowed);
+        let withheld = match self.profile.vendor() {
+            Vendor::Intel => CounterSet::default(),
+            Vendor::Amd => self.withheld_status(),
+        };
+        self.flags | global_bits(overflowed) & !global_bits(withheld)
+    }
+
+    /// The status bits that an AMD guest does not see yet, because their interrupt is held back.
+    ///
+    /// Linux expects an interrupt to follow its bit at once. Whenever it pauses the counters it polls
+    /// a set bit 50 times, and it warns of a disabled counter's. But its handler clears every bit, so
+    /// a handler that has work to do must see all enabled counters.
+    fn withheld_status(&self) -> CounterSet {
+        let announced = |c: &Counter| c.progress().overflowed && !c.progress().unannounced;
+        let handling = self.flags != 0 || !self.counters.matching(announced).is_empty();
+        self.counters
+            .matching(|c| c.progress().unannounced && !(handling && c.setting().enabled))
     }
 
     /// Replaces the status flags, and makes `change` to the counters among `bits`.

@@ -212,11 +212,16 @@ pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> 
     };
     let bit = global_bit(id);
     setting.released = controls.global & bit != 0;
-    let can_be_precise = profile.has_adaptive_pebs() || id.general_number().is_some();
     // Linux clears IA32_PEBS_ENABLE whenever it holds the counters, and sets it again before it
-    // releases them. The adaptive bit stays, and spares the source two changes of program.
-    setting.precise =
-        can_be_precise && controls.pebs_enable & bit != 0 || setting.adaptive && !setting.released;
+    // releases them. Telling its precise counters by another mark spares the source two changes of
+    // program each time.
+    let enabled = controls.pebs_enable & bit != 0;
+    setting.precise = if profile.has_adaptive_pebs() {
+        enabled || setting.adaptive && !setting.released
+    } else {
+        let marked = controls.ds_area != 0 && !setting.interrupts;
+        id.general_number().is_some() && (enabled || marked && !setting.released)
+    };
     setting
 }
 

@@ -70,20 +70,22 @@ fn an_interrupt_freezes_the_branches_and_masks_nothing() {
 }
 
 #[test]
-fn a_counter_that_stops_before_its_interrupt_leaves_no_status() {
+fn a_status_bit_waits_for_an_interrupt_and_a_disabled_counters_for_its_own() {
     let mut rig = Rig::new(Model::Zen4);
-    rig.write(CTR, WRAP - 10);
-    rig.write(CTL, ON | INT | 0x76);
+    for offset in [0, 2, 4] {
+        rig.write(CTR + offset, WRAP - 10);
+        rig.write(CTL + offset, ON | INT | 0x76);
+    }
     rig.run(10);
-    assert_eq!(rig.read(STATUS), 1);
-    rig.write(CTL, INT | 0x76);
-    rig.write(CTR, WRAP - 10);
     assert_eq!(rig.read(STATUS), 0);
+    rig.write(CTL + 4, INT | 0x76);
+    rig.write(CTR + 4, WRAP - 10);
 
-    rig.write(CTL, ON | INT | 0x76);
-    rig.serve(10, None);
+    let first = CounterSet::of(general(0));
+    rig.device.overflow(first, None, &rig.vcpu, &mut rig.source);
+    assert_eq!(rig.read(STATUS), 0b011);
     rig.write(CTL, INT | 0x76);
-    assert_eq!(rig.read(STATUS), 1);
+    assert_eq!(rig.read(STATUS), 0b011);
 }
 
 #[test]

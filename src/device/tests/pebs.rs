@@ -152,21 +152,25 @@ fn a_reload_carries_the_skid_and_counts_skipped_periods() {
 
 #[test]
 fn linuxs_pause_neither_ends_an_overflow_nor_reconfigures_the_source() {
-    let mut rig = precise_rig(100, 32);
-    rig.run(100);
-    let configurations = rig.source.configurations;
-    for (index, value) in [
-        (GLOBAL, 0),
-        (PEBS_ENABLE, 0),
-        (ACK, 1),
-        (PEBS_ENABLE, 1),
-        (GLOBAL, 1),
-    ] {
-        rig.write(index, value);
+    for (identity, adaptive, words) in [(EMERALD_RAPIDS, ADAPTIVE, 4), (SKYLAKE, 0, 25)] {
+        let mut rig = Rig::with(profile(identity, &[]));
+        rig.start_buffer(32);
+        rig.start_precise(0, adaptive | 0xc0, 100);
+        rig.run(100);
+        let configurations = rig.source.configurations;
+        for (index, value) in [
+            (GLOBAL, 0),
+            (PEBS_ENABLE, 0),
+            (ACK, 1),
+            (PEBS_ENABLE, 1),
+            (GLOBAL, 1),
+        ] {
+            rig.write(index, value);
+        }
+        assert_eq!(rig.source.configurations, configurations);
+        rig.serve(0, Some(&sample(1)));
+        assert_eq!((rig.drain().len(), rig.tally()), (words, (1, 0)));
     }
-    assert_eq!(rig.source.configurations, configurations);
-    rig.serve(0, Some(&sample(1)));
-    assert_eq!((rig.drain().len(), rig.tally()), (4, (1, 0)));
 }
 
 #[test]

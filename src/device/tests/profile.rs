@@ -176,6 +176,9 @@ fn an_identity_can_be_imposed_across_vendors() {
         leaves.push(leaf(0x8000_001d, 1, [0x122, 2, 3, 0]));
         profile(model.identity(), &[]).patch_cpuid(&mut leaves, true);
         assert_eq!(identity_of(&leaves), Some(model.identity()));
+        let mut again = leaves.clone();
+        profile(model.identity(), &[]).patch_cpuid(&mut again, true);
+        assert_eq!(again, leaves);
         assert_eq!(find(&leaves, 4, 1) == [0x122, 2, 3, 0], model == Model::Spr);
         let foreign = if model == Model::Spr {
             0x8000_0022
