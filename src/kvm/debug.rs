@@ -23,6 +23,7 @@ pub(super) const DR6_BS: u64 = 1 << 14;
 /// General detect, single step and task switch.
 const DR6_OTHER: u64 = 7 << 13;
 const DR7_FIXED: u64 = 1 << 10;
+const ANY_ACCESS_TO_BYTE: u64 = 0b0011;
 
 /// A debug register's address, and its R/W and LEN fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -206,6 +207,10 @@ impl Debug {
         if trap.is_some() || self.watch != Watch::default() {
             for address in [trap].into_iter().chain(self.watch.needed).flatten() {
                 place(ours(address));
+            }
+            if let Some(address) = self.watch.data {
+                let condition = ANY_ACCESS_TO_BYTE;
+                place((Breakpoint { address, condition }, Owner::Pmu));
             }
             for wish in guests(true) {
                 displaced |= !place(wish);

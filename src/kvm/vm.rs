@@ -42,9 +42,9 @@ impl Shared {
         Ok(match self.offer.counters {
             Counters::Clock => {
                 let clock = Clock::new(kick, tsc_khz, self.host.trap_cost);
-                Box::new(Paced::new(clock.action("start the clock source")?))
+                Box::new(Paced::new(clock.action("start the clock source")?, true))
             }
-            Counters::Exact => Box::new(Exact::new()),
+            Counters::Exact => Box::new(Exact::new(true)),
         })
     }
 }

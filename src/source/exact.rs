@@ -19,6 +19,8 @@ use crate::trace::{Plan, Resumed, Step, Stuck, Tracer, Watch};
 
 /// How long the guest's interrupts wait for the next chance to come in.
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
+/// They also wait for this many stops, so that a slow host still gets the program somewhere.
+const PARK_STOPS: u32 = 16;
 
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
@@ -101,27 +103,28 @@ impl Source for Totals {
 pub(crate) struct Exact {
     totals: Totals,
     tracer: Tracer,
-    /// When interrupts were last open.
+    /// When interrupts were last open, and the stops since.
     opened: Instant,
+    stops: u32,
     /// When the vCPU was last sent on.
-    sent: Instant,
+    sent: Option<Instant>,
     stats: Stats,
 }
 
 impl Exact {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(look_ahead: bool) -> Self {
         let now = Instant::now();
         Self {
             totals: Totals::default(),
-            tracer: Tracer::new(),
+            tracer: Tracer::new(look_ahead),
             opened: now,
-            sent: now,
+            stops: 0,
+            sent: None,
             stats: Stats::default(),
         }
     }
 
     fn lose(&mut self, device: &mut Device) {
-        self.stats.traces_lost += 1;
         device.break_branches();
         warn_once!(
             "the guest ran code that the exact source could not follow, so its counts are too low; \
@@ -143,7 +146,6 @@ impl Exact {
                 device.record_branch(&branch, &mut self.totals);
             }
         }
-        self.stats.instructions_traced += sighting.steps.len() as u64;
         if sighting.lost {
             self.lose(device);
         }
@@ -183,11 +185,16 @@ impl Driver for Exact {
         &mut self.totals
     }
 
+    fn entering(&mut self, now: Instant) -> std::io::Result<()> {
+        self.sent.get_or_insert(now);
+        Ok(())
+    }
+
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
         let was_running = self.tracer.is_running();
         let active = !self.totals.running.is_empty();
         let uneventful = match why {
-            Stop::Kick => !was_running || now - self.sent < TRACE_TIMEOUT,
+            Stop::Kick => !was_running || self.sent.is_none_or(|sent| now - sent < TRACE_TIMEOUT),
             Stop::Msr => self.tracer.is_waiting_for_return(),
             _ => false,
         };
@@ -198,16 +205,17 @@ impl Driver for Exact {
             return;
         };
         if !was_running {
-            self.opened = now;
+            (self.opened, self.stops) = (now, 0);
         }
-        self.sent = now;
+        self.stops += 1;
 
         // Counters stop for every interrupt handler, so breakpoints stay until ring 3 is next.
         let result = match why {
             Stop::Breakpoint | Stop::Pause if !active => return self.tracer.stop(),
             Stop::Msr | Stop::GuestTrap => self.tracer.wait_for_return(vcpu),
             _ => {
-                let interrupt_waits = served || now - self.opened > PARK_INTERVAL;
+                let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
+                let interrupt_waits = served || overdue;
                 let user = vcpu.cpu().ring == Ring::User;
                 self.proceed(
                     user && (interrupt_waits || why != Stop::Breakpoint),
@@ -217,15 +225,18 @@ impl Driver for Exact {
             }
         };
         if result.is_err() {
+            self.stats.traces_lost += 1;
             self.lose(device);
             if self.tracer.wait_for_return(vcpu).is_err() {
                 self.tracer.stop();
             }
         }
+        self.sent = None;
     }
 
     fn suspend(&mut self, device: &mut Device) {
         if !self.totals.running.is_empty() {
+            self.stats.traces_lost += 1;
             self.lose(device);
         }
         self.tracer.stop();
@@ -236,6 +247,7 @@ impl Driver for Exact {
     }
 
     fn take_stats(&mut self) -> Stats {
+        self.stats += self.tracer.take_stats();
         std::mem::take(&mut self.stats)
     }
 }

@@ -55,19 +55,17 @@ pub(crate) struct Paced<C> {
     lead: Lead,
     /// The last trace was cut short, so the next is not to wait for a system call.
     hurried: bool,
-    stats: Stats,
 }
 
 impl<C: Counting> Paced<C> {
-    pub(crate) fn new(counts: C) -> Self {
+    pub(crate) fn new(counts: C, look_ahead: bool) -> Self {
         Self {
             counts,
-            tracer: Tracer::new(),
+            tracer: Tracer::new(look_ahead),
             trace: None,
             floor: Floor::default(),
             lead: Lead::new(),
             hurried: false,
-            stats: Stats::default(),
         }
     }
 
@@ -119,9 +117,7 @@ impl<C: Counting> Paced<C> {
             answered = trace.hunt.retire(step);
             trace.progressed = now;
         }
-        self.stats.instructions_traced += sighting.steps.len() as u64;
         trace.last = sighting.steps.last().copied().filter(|_| !sighting.faulted);
-        self.stats.traces_lost += u64::from(sighting.lost);
         if sighting.lost
             || settle
             || trace.hunt.kernel && sighting.faulted && sighting.fault.is_none()
@@ -232,9 +228,9 @@ impl<C: Counting> Driver for Paced<C> {
             .map(|t| now - t.progressed > TRACE_TIMEOUT);
         match (why, overdue) {
             (Stop::Kick, None) => self.kicked(now, vcpu, device),
-            (Stop::Kick, Some(false)) if !self.tracer.is_running() => {}
-            (Stop::Kick | Stop::Breakpoint, Some(overdue)) => {
-                self.follow(overdue && why == Stop::Kick, now, vcpu, device);
+            (Stop::Kick, Some(false)) => {}
+            (Stop::Kick | Stop::Breakpoint, Some(_)) => {
+                self.follow(why == Stop::Kick, now, vcpu, device);
             }
             (_, Some(_)) => self.abandon(now, device),
             (_, None) => {}
@@ -255,7 +251,8 @@ impl<C: Counting> Driver for Paced<C> {
     }
 
     fn take_stats(&mut self) -> Stats {
-        self.stats += self.counts.take_stats();
-        std::mem::take(&mut self.stats)
+        let mut stats = self.counts.take_stats();
+        stats += self.tracer.take_stats();
+        stats
     }
 }

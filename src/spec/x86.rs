@@ -5,19 +5,26 @@
 pub(crate) const PAGE_SIZE: u64 = 4096;
 pub(crate) const MAX_INSTRUCTION_LEN: usize = 15;
 
+pub(crate) const CR0_EM: u64 = 1 << 2;
+pub(crate) const CR0_TS: u64 = 1 << 3;
 pub(crate) const CR0_WP: u64 = 1 << 16;
 pub(crate) const CR4_PCE: u64 = 1 << 8;
 pub(crate) const CR4_LA57: u64 = 1 << 12;
+pub(crate) const CR4_SMEP: u64 = 1 << 20;
+pub(crate) const CR4_SMAP: u64 = 1 << 21;
 pub(crate) const EFER_LMA: u64 = 1 << 10;
 
 pub(crate) const RFLAGS_CF: u64 = 1 << 0;
 pub(crate) const RFLAGS_PF: u64 = 1 << 2;
+pub(crate) const RFLAGS_AF: u64 = 1 << 4;
 pub(crate) const RFLAGS_ZF: u64 = 1 << 6;
 pub(crate) const RFLAGS_SF: u64 = 1 << 7;
 pub(crate) const RFLAGS_TF: u64 = 1 << 8;
 pub(crate) const RFLAGS_IF: u64 = 1 << 9;
+pub(crate) const RFLAGS_DF: u64 = 1 << 10;
 pub(crate) const RFLAGS_OF: u64 = 1 << 11;
 pub(crate) const RFLAGS_RF: u64 = 1 << 16;
+pub(crate) const RFLAGS_AC: u64 = 1 << 18;
 
 pub(crate) const PTE_PRESENT: u64 = 1 << 0;
 pub(crate) const PTE_WRITABLE: u64 = 1 << 1;
@@ -42,4 +49,7 @@ pub(crate) const RAX: usize = 0;
 pub(crate) const RCX: usize = 1;
 pub(crate) const RDX: usize = 2;
 pub(crate) const RSP: usize = 4;
+pub(crate) const RBP: usize = 5;
+pub(crate) const RSI: usize = 6;
+pub(crate) const RDI: usize = 7;
 pub(crate) const R11: usize = 11;

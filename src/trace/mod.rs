@@ -8,13 +8,17 @@
 
 #![forbid(unsafe_code)]
 
+mod fingerprint;
+mod forecast;
+mod interpret;
 mod predict;
 mod returns;
+mod route;
 mod step;
 mod tracer;
 mod watch;
 
 pub(crate) use predict::decode;
 pub(crate) use step::Step;
-pub(crate) use tracer::{Plan, Resumed, Sighting, Stuck, Tracer};
+pub(crate) use tracer::{Plan, Resumed, Stuck, Tracer};
 pub(crate) use watch::Watch;

@@ -2,12 +2,15 @@
 
 //! Follows a vCPU from breakpoint to breakpoint.
 
+use super::forecast::{Forecast, Hop, watched};
 use super::predict::{Prediction, Predictor};
 use super::returns::Returns;
+use super::route::Trigger;
 use super::{Step, Watch};
 use crate::guest::{Cpu, Frame, Vcpu};
 use crate::sample::{Branch, BranchKind, Ring};
 use crate::spec::x86::{PTE_ADDRESS, RFLAGS_RF, VECTOR_GP};
+use crate::stats::Stats;
 
 /// How the tracer is to go on.
 pub(crate) struct Plan<'a> {
@@ -46,6 +49,18 @@ pub(crate) struct Sighting<'a> {
     pub(crate) lost: bool,
 }
 
+/// A stretch that the vCPU runs with interrupts blocked.
+#[derive(Clone, Copy, Debug)]
+struct Leg {
+    from: Cpu,
+    /// The kernel's last instruction, if that has to run first.
+    via: Option<u64>,
+    /// `None` if a fault is expected, or if the vCPU only has to reach `from`.
+    hop: Option<Hop>,
+    /// The handler of an expected fault.
+    handler: Option<u64>,
+}
+
 #[derive(Clone, Copy, Debug)]
 #[allow(
     clippy::large_enum_variant,
@@ -59,40 +74,41 @@ enum Phase {
     Waiting {
         parked: bool,
     },
-    /// The instruction at `from` runs, with interrupts blocked.
-    Running {
-        from: Cpu,
-        /// The kernel's last instruction, if that has to run first.
-        via: Option<u64>,
-        /// `None` if a fault is expected, or if the vCPU only has to reach `from`.
-        step: Option<Step>,
-        /// The handler of an expected fault.
-        handler: Option<u64>,
-    },
+    Running(Leg),
+}
+
+/// Where a vCPU is found, on a [`Leg`].
+enum Found {
+    Underway,
+    /// At its start, or further on at this position of the forecast.
+    OnPath(Option<usize>),
+    OffPath,
 }
 
 /// Follows one vCPU.
 pub(crate) struct Tracer {
     predictor: Predictor,
+    forecast: Forecast,
     returns: Returns,
     phase: Phase,
-    retired: Option<Step>,
     /// The address and address space at which ring 3 is expected to resume.
     resume: Option<(u64, u64)>,
     seen_compat: bool,
     watch: Option<Watch>,
+    stats: Stats,
 }
 
 impl Tracer {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(look_ahead: bool) -> Self {
         Self {
             predictor: Predictor::new(),
+            forecast: Forecast::new(look_ahead),
             returns: Returns::default(),
             phase: Phase::Idle,
-            retired: None,
             resume: None,
             seen_compat: false,
             watch: None,
+            stats: Stats::default(),
         }
     }
 
@@ -106,7 +122,7 @@ impl Tracer {
 
     /// Whether the vCPU runs with interrupts blocked.
     pub(crate) fn is_running(&self) -> bool {
-        matches!(self.phase, Phase::Running { .. })
+        matches!(self.phase, Phase::Running(_))
     }
 
     /// The breakpoints to use from the vCPU's present state on, if they were just chosen.
@@ -114,74 +130,95 @@ impl Tracer {
         self.watch.take()
     }
 
+    pub(crate) fn take_stats(&mut self) -> Stats {
+        std::mem::take(&mut self.stats)
+    }
+
     pub(crate) fn stop(&mut self) {
         (self.phase, self.resume) = (Phase::Idle, None);
+        self.forecast.clear();
         self.watch = Some(Watch::default());
     }
 
-    /// Looks at the stopped vCPU. `None` says that it is still on its way, which is never the
-    /// answer if it has to `settle` here.
+    /// Looks at the vCPU, which a breakpoint has stopped unless it has to `settle` where it is.
+    /// `None` says that it is still on its way, which is never the answer in the second case.
     pub(crate) fn observe(&mut self, vcpu: &dyn Vcpu, settle: bool) -> Option<Sighting<'_>> {
-        let Phase::Running {
-            from,
-            via,
-            step,
-            handler,
-        } = self.phase
-        else {
+        let Phase::Running(leg) = self.phase else {
             return Some(Sighting::default());
         };
-        let (cpu, memory) = (vcpu.cpu(), vcpu.linear());
-        let pc = cpu.pc();
-        let here = |address| Some(pc) == address;
-        // An instruction that jumps to itself has run once the resume flag is clear.
-        let waits = cpu.registers.rflags & RFLAGS_RF != 0;
         let mut sighting = Sighting::default();
-        self.retired = step.filter(|step| pc == step.next && !(pc == step.pc && waits));
-        if let Some(step) = self.retired {
+        let position = match self.find(&leg, vcpu, settle, &mut sighting) {
+            Found::Underway => return None,
+            Found::OnPath(position) => position,
+            Found::OffPath => {
+                self.stats.traces_lost += 1;
+                self.stats.forecasts_rejected += u64::from(self.forecast.looks_ahead());
+                self.forecast.reject();
+                (self.resume, sighting.lost) = (None, true);
+                None
+            }
+        };
+        self.phase = Phase::Seen;
+        sighting.steps = position.map_or(&[], |position| self.forecast.advance(position));
+        self.stats.instructions_traced += sighting.steps.len() as u64;
+        if let Some(step) = sighting.steps.last() {
             let resume = match step.next_ring {
                 Ring::User => step.next,
                 Ring::Kernel => step.pc.wrapping_add(step.len.into()),
             };
-            self.resume = Some((resume, from.paging.cr3 & PTE_ADDRESS));
-            sighting.steps = self.retired.as_slice();
-        } else if pc == from.pc() || here(via) {
-            let only_had_to_arrive = step.is_none() && handler.is_none() && pc == from.pc();
-            if !settle && !only_had_to_arrive {
-                return None;
-            }
-        } else if cpu.ring == Ring::Kernel {
-            let entered = [
-                handler,
-                self.returns.page_fault,
-                cpu.handler(&memory, VECTOR_GP),
-            ];
-            let at_entry = entered.into_iter().any(here);
-            if !at_entry && !settle && !here(self.returns.iret) {
-                return None;
-            }
-            let frame = Frame::of_fault(&memory, cpu).filter(|_| at_entry && !here(handler));
-            sighting.faulted = true;
-            sighting.lost = match frame {
-                Some(frame) => frame.rip != from.rip && Some(frame.rip) != via,
-                None => !at_entry && (from.ring == Ring::Kernel || step.is_none()),
+            self.resume = Some((resume, leg.from.paging.cr3 & PTE_ADDRESS));
+        }
+        Some(sighting)
+    }
+
+    fn find(&self, leg: &Leg, vcpu: &dyn Vcpu, settle: bool, sighting: &mut Sighting) -> Found {
+        let (cpu, memory) = (vcpu.cpu(), vcpu.linear());
+        let here = |address| Some(cpu.pc()) == address;
+        let locate = |cpu: &Cpu| match leg.hop {
+            _ if Some(cpu.pc()) == leg.via => Found::OnPath(None),
+            Some(hop) => (self.forecast.locate(&leg.from, hop, cpu))
+                .map_or(Found::OffPath, |position| Found::OnPath(Some(position))),
+            None if cpu.pc() == leg.from.pc() => Found::OnPath(None),
+            None => Found::OffPath,
+        };
+        let last_step = leg.hop.map(|hop| self.forecast.last_step(hop));
+        if here(last_step.map(|step| step.next)) || here(leg.via) || here(Some(leg.from.pc())) {
+            // Only a repeated instruction, or a stray breakpoint, stops a vCPU short of its goal.
+            return match (leg.hop, locate(cpu)) {
+                (Some(hop), _) if !settle && self.forecast.is_at(hop.end, cpu) => {
+                    Found::OnPath(Some(hop.end))
+                }
+                (_, found) => found,
             };
-            sighting.fault = at_entry.then(|| Branch {
-                from: from.pc(),
-                to: pc,
+        }
+        let faults = [self.returns.page_fault, cpu.handler(&memory, VECTOR_GP)];
+        if here(leg.handler) || faults.into_iter().any(here) {
+            let frame = Frame::of_fault(&memory, cpu);
+            let before = frame.and_then(|frame| cpu.after_return(&memory, &frame));
+            let before = before.filter(|_| faults.into_iter().any(here));
+            sighting.faulted = true;
+            sighting.fault = Some(Branch {
+                from: before.unwrap_or(leg.from).pc(),
+                to: cpu.pc(),
                 kind: Some(BranchKind::Far),
                 ..Branch::default()
             });
-        } else if settle {
-            sighting.lost = true;
-        } else {
-            return None;
+            return before.map_or(Found::OnPath(None), |before| locate(&before));
         }
-        if sighting.lost {
-            self.resume = None;
+        if cpu.ring == Ring::Kernel && leg.from.ring == Ring::User {
+            if !settle && !here(self.returns.iret) {
+                return Found::Underway;
+            }
+            // Some other exception came. Only after a single step is it clear where.
+            sighting.faulted = true;
+            let single = leg.hop.is_some() && !self.forecast.looks_ahead();
+            return if single {
+                Found::OnPath(None)
+            } else {
+                Found::OffPath
+            };
         }
-        self.phase = Phase::Seen;
-        Some(sighting)
+        locate(cpu)
     }
 
     /// Chooses where the vCPU stops next.
@@ -199,29 +236,31 @@ impl Tracer {
             _ => (*cpu, None),
         };
         self.seen_compat |= from.bitness != 64;
-        let (mut step, handler) = match self.predictor.predict(vcpu, &from) {
-            Prediction::Step(step) => (Some(step), None),
-            Prediction::Fault(vector) => (
-                None,
-                Some(cpu.handler(&vcpu.linear(), vector).ok_or(Stuck)?),
-            ),
-            Prediction::Unknown => return Err(Stuck),
-        };
-        let target = step.map(|step| step.next).or(handler);
-        if via.is_some() && target == Some(from.pc()) && from.registers.rflags & RFLAGS_RF == 0 {
-            step = None;
-        }
-        if let Some(step) = &step {
-            (plan.is_last)(step);
-        }
-        self.phase = Phase::Running {
+        let mut leg = Leg {
             from,
             via,
-            step,
-            handler,
+            hop: None,
+            handler: None,
         };
+        if via.is_some() || !self.forecast.goes_on_from(&from) {
+            leg.handler = self.look_ahead(vcpu, &from, plan)?;
+        }
+        leg.hop = self.forecast.next_hop();
+        let (code, data) = leg.hop.map_or((leg.handler, None), |hop| {
+            let step = self.forecast.last_step(hop);
+            match hop.trigger {
+                Trigger::Code => (Some(step.next), None),
+                Trigger::Data => (None, watched(step)),
+            }
+        });
+        // Only the guest's own frame can make a return pass a breakpoint where it lands.
+        if via.is_some() && code == Some(from.pc()) && from.registers.rflags & RFLAGS_RF == 0 {
+            leg.hop = None;
+        }
+        self.phase = Phase::Running(leg);
         self.watch = Some(Watch {
-            needed: [target, self.returns.page_fault, None],
+            needed: [code, self.returns.page_fault, None],
+            data,
             wanted: [self.returns.iret.filter(|_| from.ring == Ring::User), None],
             block_interrupts: true,
             stop_here: false,
@@ -233,6 +272,25 @@ impl Tracer {
             expected if expected == position => Resumed::AfterKernel,
             _ => Resumed::Elsewhere,
         })
+    }
+
+    /// Makes a new forecast. If the next instruction will fault instead, returns its handler.
+    fn look_ahead(&mut self, vcpu: &dyn Vcpu, cpu: &Cpu, plan: Plan) -> Result<Option<u64>, Stuck> {
+        let memory = vcpu.linear();
+        self.forecast.look_ahead(cpu, &memory, plan.is_last);
+        self.stats.forecasts += u64::from(self.forecast.looks_ahead());
+        if self.forecast.next_hop().is_some() {
+            return Ok(None);
+        }
+        match self.predictor.predict(vcpu, cpu) {
+            Prediction::Step(step) => {
+                (plan.is_last)(&step);
+                self.forecast.single(step);
+                Ok(None)
+            }
+            Prediction::Fault(vector) => cpu.handler(&memory, vector).map(Some).ok_or(Stuck),
+            Prediction::Unknown => Err(Stuck),
+        }
     }
 
     /// Lets the vCPU, which is in the kernel or about to enter it, run until it returns to ring 3.
@@ -257,6 +315,7 @@ impl Tracer {
                 Some(cpu) => [iret, compat, Some(cpu.pc())],
                 None => [iret, returns.sysret, compat.filter(|_| self.seen_compat)],
             },
+            data: None,
             wanted: [compat, None],
             block_interrupts: false,
             stop_here: parked.is_some(),

@@ -7,6 +7,8 @@
 pub(crate) struct Watch {
     /// Instructions to stop at, at the cost of the guest's own breakpoints if need be.
     pub(crate) needed: [Option<u64>; 3],
+    /// A byte after whose next access to stop, at the same cost.
+    pub(crate) data: Option<u64>,
     /// Instructions to stop at if debug registers are left over.
     pub(crate) wanted: [Option<u64>; 2],
     pub(crate) block_interrupts: bool,
