@@ -13,7 +13,7 @@ use crate::{Branch, hex, is_kernel, workload};
 const PREFIXES: &[&str] = &["addr32", "bnd", "cs", "data16", "ds", "notrack", "repz"];
 
 /// How an instruction transfers control.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BranchKind {
     /// Jcc, JRCXZ or LOOP.
     Conditional,

@@ -4,12 +4,15 @@
 // signals and forks. Its output is the same on every run that nothing disturbs.
 //
 // It does little else, so that any 32 branches in a row include some of these.
+//
+// Usage: undisturbed ROUNDS
 
 #define _GNU_SOURCE
 #include <err.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -17,7 +20,7 @@
 #include <unistd.h>
 #include <x86intrin.h>
 
-enum { TRAP_FLAG = 0x100, ROUNDS = 40000, SIGNAL_EVERY = 8, FORK_EVERY = 1000 };
+enum { TRAP_FLAG = 0x100, SIGNAL_EVERY = 8, FORK_EVERY = 1000 };
 
 static volatile long traps, signals, in_frame, in_pushf, in_r11;
 
@@ -60,10 +63,11 @@ static int child_is_disturbed(void)
     return status != 0;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     struct sigaction action = { .sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_RESTART };
     struct itimerval timer = { .it_interval.tv_usec = 10000, .it_value.tv_usec = 10000 };
+    int rounds = argc > 1 ? atoi(argv[1]) : 1;
     uint64_t checksum = 1;
     int disturbed_children = 0;
 
@@ -72,7 +76,7 @@ int main(void)
     sigaction(SIGALRM, &action, NULL);
     setitimer(ITIMER_REAL, &timer, NULL);
 
-    for (int round = 0; round < ROUNDS; round++) {
+    for (int round = 0; round < rounds; round++) {
         long pid = checked_syscall(SYS_getpid, 0, 0);
 
         if (round % SIGNAL_EVERY == 0)

@@ -7,6 +7,13 @@ use vm_pmu_guest_tests::{Branch, Program, Recording, Sample, is_kernel, share};
 /// The depth of the LBR.
 pub const FULL_STACK: usize = 32;
 
+/// Arguments of `hot` for profiles with branches.
+///
+/// In the emulated host the device may leave 100 ms between such samples. Each call of a function
+/// must outlast that, or chance would decide the shares.
+pub const ROUNDS_FOR_RANKING: &str = "2 20000000";
+pub const ROUNDS_FOR_SHARES: &str = "4 30000000";
+
 /// Asserts that a profile of `hot`, with a fixed period, is within 8 points of 75% and 25%.
 #[track_caller]
 pub fn assert_hot_shares(recording: &Recording) {
@@ -27,7 +34,7 @@ pub fn assert_hot_shares(recording: &Recording) {
 pub fn assert_hot_ranking(samples: &[Sample]) {
     let [first, second] = ["three_quarters", "one_quarter"].map(|name| share(samples, name));
     assert!(
-        first > second && second > 0.0,
+        samples.len() >= 10 && first > second && second > 0.0,
         "{first:.1}% and {second:.1}% of {} samples",
         samples.len()
     );

@@ -7,16 +7,16 @@ use std::sync::LazyLock;
 
 use vm_pmu_guest_tests::{Program, Recording, Run, read_text, workload};
 
-use crate::checks::{assert_hot_ranking, assert_true_stacks};
+use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_true_stacks};
 
-/// Runs in the emulated host, with the workload's path as its argument.
+/// Runs in the emulated host, with the workload's path and its arguments.
 const UNPRIVILEGED: &str = r#"
     export HOT=$1
     su user -c id >id
     for level in 2 3; do
         echo $level >/proc/sys/kernel/perf_event_paranoid
         su user -c "vm-pmu run --copy \"\$HOT\" --out paranoid-$level -- \
-            perf record -e cycles:u -b -c 10000000 \"\$HOT\" 5"
+            perf record -e cycles:u -b -c 10000000 \"\$HOT\" $2"
     done
 "#;
 
@@ -28,6 +28,7 @@ static RESULTS: LazyLock<PathBuf> = LazyLock::new(|| {
         .args([&hot])
         .args(["--", "sh", "-ec", UNPRIVILEGED, "sh"])
         .args([&hot])
+        .args([ROUNDS_FOR_RANKING])
         .output()
         .success();
     run.dir().join("out")

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use vm_pmu_guest_tests::{Program, Suite, scratch, workload_source};
 
-use crate::checks::{assert_hot_ranking, assert_true_stacks};
+use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_true_stacks};
 
 /// `hot` as gcc builds it by default: position-independent and dynamically linked.
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -28,10 +28,15 @@ static GUEST: Suite = Suite::new("quick-start", |plan| {
         .workloads(["hot"])
         .case("sysctl", "cat /proc/sys/kernel/perf_cpu_time_max_percent")
         // Before anything else makes the kernel lower its sample rate.
-        .case("default-rate", "perf record -e cycles -b hot 5")
+        .case(
+            "default-rate",
+            format!("perf record -e cycles -b hot {ROUNDS_FOR_RANKING}"),
+        )
         .case(
             "report",
-            format!("perf record -b -c 10000000 {quoted} 10 && perf report --stdio"),
+            format!(
+                "perf record -b -c 10000000 {quoted} {ROUNDS_FOR_RANKING} && perf report --stdio"
+            ),
         )
 });
 
