@@ -24,5 +24,6 @@ mod trace;
 pub use device::{Feature, Features, StateError, UnknownName};
 pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};
 pub use kvm::{Syscall, Thread};
+pub use source::hardware::{EventPolicy, EventPolicyError};
 pub use spec::model::Model;
-pub use stats::{Exits, Stats};
+pub use stats::{Exits, Faults, Stats};

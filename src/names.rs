@@ -5,7 +5,7 @@
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Counters, Feature, Features, Model};
+use crate::{Counters, EventPolicy, Feature, Features, Model};
 
 macro_rules! by_name {
     ($($type:ty),*) => {$(
@@ -23,7 +23,7 @@ macro_rules! by_name {
     )*};
 }
 
-by_name!(Counters, Feature, Model);
+by_name!(Counters, EventPolicy, Feature, Model);
 
 impl Serialize for Features {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -37,6 +37,30 @@ totals! {
 }
 
 totals! {
+    /// The times that the host's counters have failed the guest. Each makes a count too low.
+    Faults {
+        /// The event policy refused an event.
+        refused: u64,
+        /// The host's processor had no equal of an event.
+        untranslated: u64,
+        /// The host denied counting the guest's kernel, or any of the guest.
+        denied: u64,
+        /// A VM with KVM's mediated vPMU kept an event from being opened.
+        mediated: u64,
+        /// Another user of the host's PMU had taken a counter.
+        lost: u64,
+        /// The host's kernel throttled a counter.
+        throttled: u64,
+        /// An event did not fit on the host's counters beside the guest's others.
+        crowded: u64,
+        /// An event had to wait, as the guest had opened too many too fast.
+        rationed: u64,
+        /// The host refused an event for another reason.
+        failed: u64,
+    }
+}
+
+totals! {
     /// Totals for one vCPU. Add them up with `+=`.
     Stats {
         /// Exits, by cause.
@@ -59,5 +83,9 @@ totals! {
         guest_breakpoints_displaced: u64,
         /// Breakpoints and watchpoints that the guest set some time before we learnt of them.
         guest_breakpoints_late: u64,
+        /// Events that were opened on the host's counters.
+        host_events: u64,
+        /// What went wrong with the host's counters.
+        faults: Faults,
     }
 }

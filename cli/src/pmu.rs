@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use vm_pmu::{Config, Counters, Model};
+use vm_pmu::{Config, Counters, EventPolicy, Model};
 
 use crate::host;
 
@@ -19,6 +19,13 @@ pub struct PmuOptions {
     /// Where counts come from: hardware, clock or exact [default: the best that the host has]
     #[arg(long, value_name = "SOURCE")]
     pub counters: Option<Counters>,
+    /// The events that the guest may count on the host's counters: default, all, or a list such as
+    /// cycles,instructions or default,r01d1
+    #[arg(long, value_name = "LIST", default_value_t)]
+    pub events: EventPolicy,
+    /// Trace the guest without interpreting ahead of it
+    #[arg(long)]
+    pub no_look_ahead: bool,
     /// Catch RDPMC even while the guest has no event open
     #[arg(long)]
     pub hold_rdpmc_trap: bool,
@@ -36,6 +43,8 @@ impl PmuOptions {
         let mut config = Config::default();
         config.model = self.model.or(host::is_emulated().then_some(Model::Spr));
         config.counters = self.counters;
+        config.events = self.events.clone();
+        config.look_ahead = !self.no_look_ahead;
         config.hold_rdpmc_trap = self.hold_rdpmc_trap;
         config
     }

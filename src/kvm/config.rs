@@ -6,12 +6,15 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::device::{Features, UnknownName};
+use crate::source::hardware::EventPolicy;
 use crate::spec::model::Model;
 
 /// Where counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Counters {
+    /// The host's own counters, while the guest runs.
+    Hardware,
     /// The guest's CPU time, as cycles at the TSC's rate.
     Clock,
     /// The instructions, branches, loads and stores of ring 3, the same on every run and host. A
@@ -21,12 +24,13 @@ pub enum Counters {
 
 impl Counters {
     /// Every source, the most preferred first.
-    pub const ALL: &[Self] = &[Self::Clock, Self::Exact];
+    pub const ALL: &[Self] = &[Self::Hardware, Self::Clock, Self::Exact];
 }
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Hardware => "hardware",
             Self::Clock => "clock",
             Self::Exact => "exact",
         })
@@ -53,6 +57,8 @@ pub struct Config {
     pub model: Option<Model>,
     /// Where counts come from. `None` takes the best that the host has.
     pub counters: Option<Counters>,
+    /// The events that the guest may count with [`Counters::Hardware`].
+    pub events: EventPolicy,
     /// Offer at most these features, so that the guest can move to every host of a pool.
     pub baseline: Option<Features>,
     /// Offer at most this many general counters, for the same reason.
@@ -65,6 +71,8 @@ pub struct Config {
     /// That costs 40 exits a second on each vCPU, and delays the guest's own hardware breakpoints
     /// by up to 30 ms.
     pub hold_rdpmc_trap: bool,
+    /// Let the tracer interpret ahead of the guest, which saves most of its exits.
+    pub look_ahead: bool,
 }
 
 impl Default for Config {
@@ -72,10 +80,12 @@ impl Default for Config {
         Self {
             model: None,
             counters: None,
+            events: EventPolicy::default(),
             baseline: None,
             max_counters: None,
             kick_signal: libc::SIGRTMIN() + 1,
             hold_rdpmc_trap: false,
+            look_ahead: true,
         }
     }
 }

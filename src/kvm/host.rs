@@ -2,6 +2,8 @@
 
 //! What a host can back.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvm_bindings::CpuId;
@@ -13,13 +15,15 @@ use super::{Config, Counters, Error};
 use crate::device::{Backing, Feature, Features, Profile, identity_of};
 use crate::source::clock::{self, Pacer};
 use crate::source::exact;
-use crate::spec::model::Model;
+use crate::source::hardware::{HostPmu, LAP, Unusable};
+use crate::spec::model::{Identity, Model};
 
 /// The findings of a probe of this machine. One probe serves any number of VMs.
 #[derive(Clone, Debug)]
 pub struct Host {
     pub(super) trap_cost: Duration,
     clock_event: Result<(), String>,
+    pmu: Result<Arc<HostPmu>, Unusable>,
 }
 
 /// What a guest gets from a [`Host`], under one [`Config`].
@@ -52,7 +56,24 @@ impl Host {
         Ok(Self {
             trap_cost: trial.time_msr_trap()?,
             clock_event: Pacer::open_event(0).map(drop).map_err(|e| e.to_string()),
+            pmu: probe_pmu(kvm).map(Arc::new),
         })
+    }
+
+    pub(super) fn pmu(&self) -> Result<&Arc<HostPmu>, Error> {
+        self.pmu.as_ref().map_err(|why| Error::NoSource {
+            counters: Counters::Hardware,
+            reason: why.to_string(),
+        })
+    }
+
+    fn best_counters(&self) -> Counters {
+        match &self.pmu {
+            Ok(_) => return Counters::Hardware,
+            Err(Unusable::NoPmu) => {}
+            Err(why) => warn_once!("the clock stands in for the host's counters, as {why}"),
+        }
+        Counters::Clock
     }
 
     /// The median time that this host takes to enter a guest and come back.
@@ -69,8 +90,8 @@ impl Host {
         let identity = (config.model.map(Model::identity))
             .or_else(|| identity_of(&leaves_of(cpuid)))
             .ok_or(Error::Cpuid("names neither Intel nor AMD, so name a model"))?;
-        let counters = config.counters.unwrap_or(Counters::Clock);
-        let backed = self.backing(counters)?;
+        let counters = config.counters.unwrap_or_else(|| self.best_counters());
+        let backed = self.backing(counters, identity, config)?;
         let pinned = Backing {
             features: backed
                 .features
@@ -84,7 +105,9 @@ impl Host {
             if !profile.supported().contains(feature) {
                 "this model does not have it"
             } else if !backed.features.contains(feature) {
-                why_unbacked(counters, feature)
+                let pmu = self.pmu().ok().filter(|_| counters == Counters::Hardware);
+                pmu.and_then(|pmu| pmu.why_not(feature, identity, &config.events))
+                    .unwrap_or_else(|| why_unbacked(counters, feature))
             } else if !pinned.features.contains(feature) {
                 "the baseline leaves it out"
             } else {
@@ -103,20 +126,32 @@ impl Host {
                 .map(|feature| (*feature, reason(*feature)))
                 .collect(),
             unhidden: profile.unhidden(),
-            notes: self.notes(counters),
+            notes: self.notes(counters, identity, config)?,
         };
         Ok((profile, offer))
     }
 
-    fn backing(&self, counters: Counters) -> Result<Backing, Error> {
+    fn backing(
+        &self,
+        counters: Counters,
+        guest: Identity,
+        config: &Config,
+    ) -> Result<Backing, Error> {
         match counters {
+            Counters::Hardware => Ok(self.pmu()?.backing(guest, &config.events)),
             Counters::Clock => Ok(clock::backing()),
             Counters::Exact => Ok(exact::backing()),
         }
     }
 
-    fn notes(&self, counters: Counters) -> Vec<String> {
-        match counters {
+    fn notes(
+        &self,
+        counters: Counters,
+        guest: Identity,
+        config: &Config,
+    ) -> Result<Vec<String>, Error> {
+        Ok(match counters {
+            Counters::Hardware => self.pmu()?.notes(guest, &config.events),
             Counters::Clock => vec![
                 "cycles are the guest's CPU time at the TSC's rate; a ring's share is estimated"
                     .into(),
@@ -130,8 +165,18 @@ impl Host {
                 "only ring 3 is counted, and a cycle is an instruction".into(),
                 "loads, stores and kinds of branch count too; any other event reads zero".into(),
             ],
-        }
+        })
     }
+}
+
+fn probe_pmu(kvm: &Kvm) -> Result<HostPmu, Unusable> {
+    // A host without a PMU is spared the second VM.
+    let mut guest = None;
+    let mut lap = || match &mut guest {
+        Some(trial) => Trial::lap(trial),
+        None => guest.insert(Trial::looping(kvm, LAP)?).lap(),
+    };
+    HostPmu::probe(&mut || lap().map_err(io::Error::other))
 }
 
 fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {
@@ -142,6 +187,7 @@ fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {
         (Feature::LbrCallStack | Feature::LbrCounters, _) => {
             "it needs every instruction traced, which only the exact source does"
         }
+        (_, Counters::Hardware) => "the host's counters do not give it",
         (_, Counters::Exact) => "following the instructions does not show it; it takes a PMU",
         (_, Counters::Clock) => "the clock measures only time, as it is for hosts with no PMU",
     }

@@ -90,6 +90,9 @@ const VCPU: &[Syscall] = &[
 
 /// What [`Host::probe`](crate::Host::probe) and [`VmPmu`](crate::VmPmu) need besides.
 const SETUP: &[Syscall] = &[
+    // The probe reads sysfs, with the first in musl and the second in glibc.
+    call("open", libc::SYS_open),
+    call("openat", libc::SYS_openat),
     call("rt_sigaction", libc::SYS_rt_sigaction),
     fcntl("F_DUPFD_CLOEXEC", libc::F_DUPFD_CLOEXEC),
     kvm::<()>("KVM_CHECK_EXTENSION", _IOC_NONE, 0x03),

@@ -133,6 +133,38 @@ impl Trial {
         }
     }
 
+    /// A vCPU that stands in ring 3, before a loop of `turns` turns. See [`lap`](Self::lap).
+    pub(super) fn looping(kvm: &Kvm, turns: u32) -> Result<Self, Error> {
+        let trial = Self::new(kvm)?;
+        // 1: mov %edx, %ecx; 2: dec %ecx; jnz 2b; out %al, $0x80; jmp 1b
+        let code = [0x89, 0xd1, 0xff, 0xc9, 0x75, 0xfc, 0xe6, 0x80, 0xeb, 0xf6];
+        trial.write(CODE, &code)?;
+        let vcpu = &trial.vcpu;
+        let mut sregs = vcpu.get_sregs().action("read the probe's registers")?;
+        for segment in [&mut sregs.cs, &mut sregs.ss] {
+            (segment.selector, segment.dpl) = (segment.selector | 3, 3);
+        }
+        let regs = kvm_regs {
+            rip: CODE,
+            rdx: turns.into(),
+            // Ring 3 may use I/O ports.
+            rflags: 0x3002,
+            ..kvm_regs::default()
+        };
+        let set = vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs));
+        set.action("set the probe's registers")?;
+        Ok(trial)
+    }
+
+    /// Runs the loop of [`looping`](Self::looping) once more.
+    pub(super) fn lap(&mut self) -> Result<(), Error> {
+        let ended = self.run(|exit| matches!(exit, VcpuExit::IoOut(..)))?;
+        ended.then_some(()).ok_or(Error::Unsupported {
+            problem: "the probe's guest did not reach the end of its loop",
+            cure: "use a stock host kernel",
+        })
+    }
+
     /// Checks that RDPMC can be caught.
     pub(super) fn check_rdpmc(&mut self) -> Result<(), Error> {
         // rdpmc; hlt

@@ -19,6 +19,7 @@ use super::{Config, Counters, Host, Offer, VcpuPmu, doorbell};
 use crate::device::{CpuidLeaf, Feature, Profile};
 use crate::source::clock::Clock;
 use crate::source::exact::Exact;
+use crate::source::hardware::Hardware;
 use crate::source::{Driver, Kick, Paced};
 use crate::spec::model::Vendor;
 
@@ -39,12 +40,24 @@ impl Shared {
 
     /// Opens the source for the thread that `kick` names.
     pub(super) fn driver(&self, kick: Kick, tsc_khz: u32) -> Result<Box<dyn Driver>, Error> {
+        let look_ahead = self.config.look_ahead;
         Ok(match self.offer.counters {
+            Counters::Hardware => {
+                let (pmu, events) = (self.host.pmu()?.clone(), self.config.events.clone());
+                let counts = <Hardware>::new(kick, pmu, self.profile.identity(), events);
+                Box::new(Paced::new(
+                    counts.action("start the hardware source")?,
+                    look_ahead,
+                ))
+            }
             Counters::Clock => {
                 let clock = Clock::new(kick, tsc_khz, self.host.trap_cost);
-                Box::new(Paced::new(clock.action("start the clock source")?, true))
+                Box::new(Paced::new(
+                    clock.action("start the clock source")?,
+                    look_ahead,
+                ))
             }
-            Counters::Exact => Box::new(Exact::new(true)),
+            Counters::Exact => Box::new(Exact::new(look_ahead)),
         })
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod clock;
 mod driver;
 pub(crate) mod exact;
 mod floor;
+pub(crate) mod hardware;
 mod hunt;
 mod paced;
 pub(crate) mod perf;

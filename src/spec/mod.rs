@@ -6,6 +6,7 @@
 
 pub(crate) mod amd;
 mod classify;
+pub(crate) mod constraints;
 pub(crate) mod event;
 pub(crate) mod generation;
 pub(crate) mod ibs;

@@ -3,8 +3,8 @@
 //! One open `perf_event`.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 use perf_event_open_sys::{bindings, perf_event_open};
@@ -64,9 +64,23 @@ impl PerfEvent {
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, 0) }).map(drop)
     }
 
+    /// Fills `words` as the event's `read_format` says. A pinned event that has lost its counter
+    /// gives [`io::ErrorKind::UnexpectedEof`].
+    pub(crate) fn read(&self, words: &mut [u64]) -> io::Result<()> {
+        // SAFETY: the bytes are those of `words`, and any bytes make valid integers.
+        let (_, bytes, _) = unsafe { words.align_to_mut::<u8>() };
+        (&self.0).read_exact(bytes)
+    }
+
     /// Starts a new period now.
     pub(crate) fn set_period(&self, period: u64) -> io::Result<()> {
         // SAFETY: the request reads one `u64` through its argument.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), bindings::PERIOD as _, &period) }).map(drop)
+    }
+}
+
+impl AsRawFd for PerfEvent {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
