@@ -150,9 +150,9 @@ impl Device {
 
     /// The status bits that an AMD guest does not see yet, because their interrupt is held back.
     ///
-    /// Linux expects an interrupt to follow its bit at once. Whenever it pauses the counters it polls
-    /// a set bit 50 times, and it warns of a disabled counter's. But its handler clears every bit, so
-    /// a handler that has work to do must see all enabled counters.
+    /// Linux expects an interrupt to follow its bit at once. Whenever it pauses the counters it
+    /// polls a set bit 50 times, and it warns of a disabled counter's. But its handler clears every
+    /// bit, so a handler that has work to do must see all enabled counters.
     fn withheld_status(&self) -> CounterSet {
         let announced = |c: &Counter| c.progress().overflowed && !c.progress().unannounced;
         let handling = self.flags != 0 || !self.counters.matching(announced).is_empty();

@@ -21,7 +21,8 @@ impl Device {
     fn recording(&self) -> Option<(LbrFormat, BranchFilter)> {
         let format = self.profile.lbr()?;
         let filter = lbr::filter(format, &self.controls, self.branches.depth() as u8)?;
-        // The legacy LBR cannot hide this mode, and part of a call history would pass for all of it.
+        // The legacy LBR cannot hide this mode, and part of a call history would pass for all of
+        // it.
         if filter.call_stack && !self.profile.has(Feature::LbrCallStack) {
             Unmeasured::CallStacks.log();
             return None;
@@ -49,7 +50,8 @@ impl Device {
         }
     }
 
-    /// For each counter that the guest logs, the count that came with `branch`, or else `measure`'s.
+    /// For each counter that the guest logs, the count that came with `branch`, or else
+    /// `measure`'s.
     fn logged_counts(
         &mut self,
         branch: &Branch,

@@ -15,7 +15,8 @@ use crate::spec::intel::{
 };
 use crate::spec::pebs::{DATA_CFG_LBR, DATA_CFG_MEMORY, DATA_CFG_REGISTERS, DATA_CFG_XMM};
 
-/// Whether `sample` passes the latency threshold of `event`, which only a measured latency can fail.
+/// Whether `sample` passes the latency threshold of `event`, which only a measured latency can
+/// fail.
 fn qualifies(event: &Event, sample: &Sample) -> bool {
     let latency = sample.memory.and_then(|access| access.cache_latency);
     match (event.kind, event.selector.extra, latency) {

@@ -53,7 +53,8 @@ pub(crate) const GLOBAL_PERF_METRICS: u64 = 1 << 48;
 pub(crate) const GLOBAL_LBR_FROZEN: u64 = 1 << 58;
 pub(crate) const GLOBAL_COUNTERS_FROZEN: u64 = 1 << 59;
 pub(crate) const GLOBAL_PEBS_THRESHOLD: u64 = 1 << 62;
-/// Processor Trace, SGX, uncore and "condition changed": never set here, but a guest may clear them.
+/// Processor Trace, SGX, uncore and "condition changed": never set here, but a guest may clear
+/// them.
 pub(crate) const GLOBAL_FOREIGN: u64 = 1 << 55 | 1 << 60 | 1 << 61 | 1 << 63;
 pub(crate) const GLOBAL_INUSE_PMI: u64 = 1 << 63;
 
