@@ -14,6 +14,8 @@ pub use crate::guest::fuzz::paging;
 pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
+pub use crate::source::fuzz::tracer;
+pub use crate::trace::fuzz::interpreter;
 
 #[cfg(test)]
 mod tests {
@@ -47,6 +49,18 @@ mod tests {
     fn the_page_walker_agrees_with_the_manual() {
         let translated = seeded(300, 2000, paging);
         assert!(translated > 1000, "{translated} translated");
+    }
+
+    #[test]
+    fn the_interpreter_forecasts_only_what_may_run() {
+        let steps = seeded(500, 1000, interpreter);
+        assert!(steps > 10_000, "{steps} steps");
+    }
+
+    #[test]
+    fn a_trace_neither_writes_to_the_guest_nor_holds_it_up() {
+        let samples = seeded(500, 1500, tracer);
+        assert!(samples > 500, "{samples} samples");
     }
 
     #[cfg(feature = "serde")]

@@ -6,6 +6,8 @@ pub(crate) mod clock;
 mod driver;
 pub(crate) mod exact;
 mod floor;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 pub(crate) mod hardware;
 mod hunt;
 mod paced;

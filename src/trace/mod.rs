@@ -18,6 +18,8 @@ mod step;
 mod tracer;
 mod watch;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use interpret::fuzz;
 pub(crate) use predict::decode;
 pub(crate) use step::Step;
 pub(crate) use tracer::{Plan, Resumed, Stuck, Tracer};

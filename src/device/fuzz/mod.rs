@@ -28,12 +28,15 @@ fn profile(input: &mut Input) -> Profile {
     Profile::new(identity, backing)
 }
 
-/// `vcpu`, where only the next record of the DS area at `area` and its index may be written.
+/// `vcpu`, where only the next two records of the DS area at `area`, and its index, may be written.
 pub(crate) fn spy_on_buffer(vcpu: &FakeVcpu, area: u64) -> Spy<'_> {
     let pointer = area.wrapping_add(DS_PEBS_INDEX);
     let allowed = vcpu.linear().read_words(pointer).map(|[index, maximum]| {
         let room = maximum.saturating_sub(index);
-        vec![(index, room.min(8 * MAX_RECORD_WORDS as u64)), (pointer, 8)]
+        vec![
+            (index, room.min(2 * 8 * MAX_RECORD_WORDS as u64)),
+            (pointer, 8),
+        ]
     });
     Spy::new(vcpu, allowed.unwrap_or_default())
 }

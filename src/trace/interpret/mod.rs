@@ -14,6 +14,8 @@ mod alu;
 mod cache;
 mod compile;
 mod execute;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod known;
 mod op;
 mod overlay;
