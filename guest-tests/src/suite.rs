@@ -13,7 +13,7 @@ use std::{env, fs};
 use serde_json::Value;
 
 use crate::workload::workload_dir;
-use crate::{Output, Recording, Run, Stat, read, read_text, workload};
+use crate::{Output, Recording, Run, ScriptedHost, Stat, read, read_text, workload};
 
 /// What the kernel logs when the PMU, or the tracing of the guest, has misled it.
 const KERNEL_COMPLAINTS: &[&str] = &[
@@ -30,6 +30,7 @@ const KERNEL_COMPLAINTS: &[&str] = &[
 
 /// What a guest is given, and what it runs.
 pub struct Plan {
+    host: Option<ScriptedHost>,
     options: Vec<OsString>,
     workloads: Vec<String>,
     cases: Vec<(String, String)>,
@@ -38,6 +39,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Runs the guest on a host with a scripted PMU.
+    pub fn host(mut self, host: ScriptedHost) -> Self {
+        self.host = Some(host);
+        self
+    }
+
     /// Adds options of `vm-pmu run`.
     pub fn options(mut self, options: impl IntoIterator<Item: Into<OsString>>) -> Self {
         self.options.extend(options.into_iter().map(Into::into));
@@ -84,11 +91,17 @@ impl Plan {
             fs::write(scripts.join(name), script).unwrap();
         }
 
+        let programs = self.workloads.iter().map(|name| workload(name));
+        let copies: Vec<_> = programs.chain([scripts.clone()]).collect();
+        if let Some(host) = &mut self.host {
+            host.copies.extend_from_slice(&copies);
+            host.enter(&mut run);
+            run.args(["vm-pmu"]);
+        }
         run.args(["run", "--out", "out", "--stats", "stats.json"])
             .args(["--timeout", &self.seconds.to_string()])
             .args(&self.options);
-        let programs = self.workloads.iter().map(|name| workload(name));
-        for path in programs.chain([scripts.clone()]) {
+        for path in copies {
             run.args(["--copy"]).args([path]);
         }
         run.args(["--", "sh"])
@@ -123,6 +136,7 @@ impl Suite {
 
     fn plan(&self) -> Plan {
         (self.plan)(Plan {
+            host: None,
             options: Vec::new(),
             workloads: Vec::new(),
             cases: Vec::new(),

@@ -166,3 +166,6 @@ fn extra_msrs_suffice(events: &[Constraint]) -> bool {
         .chunk_by(|a, b| a.0 == b.0)
         .all(|values| values.len() == 1 || values.len() == 2 && values[0].0 == MSR_OFFCORE_RSP_0)
 }
+
+#[cfg(test)]
+mod tests;

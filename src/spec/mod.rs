@@ -14,4 +14,6 @@ pub(crate) mod intel;
 pub(crate) mod lbr;
 pub(crate) mod model;
 pub(crate) mod pebs;
+#[cfg(test)]
+mod perfmon;
 pub(crate) mod x86;

@@ -5,6 +5,7 @@
 
 mod checks;
 mod command;
+mod hardware;
 mod hosts;
 mod perf;
 mod quick_start;

@@ -266,3 +266,6 @@ impl<C: HostCounter> Counting for Hardware<C> {
         std::mem::take(&mut self.pool.stats)
     }
 }
+
+#[cfg(test)]
+mod tests;

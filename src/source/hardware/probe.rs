@@ -20,11 +20,6 @@ use crate::spec::model::{Identity, Vendor};
 /// The turns of the known guest's loop, which is one branch and one other instruction in ring 3.
 pub(crate) const LAP: u32 = 10_000;
 
-const USER: Rings = Rings {
-    kernel: false,
-    user: true,
-};
-
 /// The general counters that every efficient core of a hybrid processor has.
 const HYBRID_COUNTERS: u8 = 6;
 
@@ -93,7 +88,7 @@ impl Bench<'_> {
 
     /// Starts `kind`, if it gets a counter.
     fn hold(&self, kind: EventKind) -> Option<PerfCounter> {
-        let mut counter = self.start(&self.event(kind, USER)?).ok()?;
+        let mut counter = self.start(&self.event(kind, Rings::USER)?).ok()?;
         counter.read().map(|_| counter)
     }
 
@@ -103,7 +98,7 @@ impl Bench<'_> {
         kind: EventKind,
         lap: &mut dyn FnMut() -> io::Result<()>,
     ) -> Result<Option<&'static str>, Unusable> {
-        let Some(event) = self.event(kind, USER) else {
+        let Some(event) = self.event(kind, Rings::USER) else {
             return Ok(Some("the host's processor has no such event"));
         };
         let Ok(mut counter) = self.start(&event) else {
@@ -149,7 +144,7 @@ impl HostPmu {
         let machine = machine.ok_or(Unusable::NoPmu)?;
         let bench = Bench(&machine);
         let cycles = |rings| bench.event(Cycles, rings).ok_or(Unusable::NoPmu);
-        bench.start(&cycles(USER)?)?;
+        bench.start(&cycles(Rings::USER)?)?;
         let mut broken = BTreeMap::new();
         for (feature, kind) in EVENTS {
             broken.extend(bench.fault(kind, lap)?.map(|why| (feature, why)));

@@ -2,19 +2,9 @@
 
 //! The event tables, against Intel's own lists.
 
-use std::path::Path;
-
-use serde_json::Value;
-
 use super::*;
 use crate::spec::model::{Identity, Model};
-
-const LISTS: [(Model, &str); 4] = [
-    (Model::Icx, "icelakex_core.json"),
-    (Model::Spr, "sapphirerapids_core.json"),
-    (Model::Gnr, "graniterapids_core.json"),
-    (Model::Srf, "sierraforest_core.json"),
-];
+use crate::spec::perfmon;
 
 /// What Intel's name for an event says that it counts.
 fn kind_by_name(model: Model, name: &str) -> EventKind {
@@ -43,50 +33,14 @@ fn kind_by_name(model: Model, name: &str) -> EventKind {
     }
 }
 
-/// The first of the numbers in a field.
-fn number(event: &Value, field: &str) -> u64 {
-    let text = event[field].as_str().unwrap().split(',').next().unwrap();
-    match text.to_lowercase().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).unwrap(),
-        None => text.parse().unwrap(),
-    }
-}
-
 #[test]
-fn kinds_and_extra_msrs_agree_with_intels_lists() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/perfmon");
-    if !folder.exists() {
-        println!("skipped: no event lists in {}", folder.display());
-        return;
-    }
+fn kinds_agree_with_intels_lists() {
     let mut wrong = Vec::new();
-    for (model, file) in LISTS {
-        let generation = model.identity().generation();
-        let list: Value =
-            serde_json::from_slice(&std::fs::read(folder.join(file)).unwrap()).unwrap();
-        let events = list["Events"].as_array().unwrap();
-        assert!(events.len() > 200);
-        for event in events {
-            let name = event["EventName"].as_str().unwrap();
-            let selector = Selector {
-                code: number(event, "EventCode") as u16,
-                umask: number(event, "UMask") as u8,
-                cmask: number(event, "CounterMask") as u8,
-                edge: number(event, "EdgeDetect") != 0,
-                invert: number(event, "Invert") != 0,
-                extra: None,
-            };
-            let kind = generation.classify(selector).kind;
-            if kind != kind_by_name(model, name) {
-                wrong.push(format!("{model}: {name} is {kind:?}"));
-            }
-            let encoding = u16::from(selector.umask) << 8 | selector.code;
-            let mut msrs = generation.extra_msrs.iter();
-            let ours = msrs.find(|msr| msr.events.contains(&encoding));
-            let ours = ours.map_or(0, |msr| msr.index.into());
-            if ours != number(event, "MSRIndex") {
-                wrong.push(format!("{model}: {name} uses MSR {ours:#x}"));
-            }
+    for (model, event, selector) in perfmon::events() {
+        let name = event["EventName"].as_str().unwrap();
+        let kind = model.identity().generation().classify(selector).kind;
+        if kind != kind_by_name(model, name) {
+            wrong.push(format!("{model}: {name} is {kind:?}"));
         }
     }
     assert_eq!(wrong, [""; 0]);

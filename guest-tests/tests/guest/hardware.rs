@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The `hardware` source under a real guest, on the scripted host.
+
+use serde_json::Value;
+use vm_pmu_guest_tests::{Program, Run, ScriptedHost, Suite, read_text};
+
+use crate::checks::{assert_hot_ranking, assert_true_stacks};
+
+/// The slots in a unit of `scripted work`.
+const UNIT: u64 = 255_000_000;
+
+/// Each top-down event with its share of 255 in mix 0, as `workloads/scripted.c` states them.
+const SHARES: [(&str, u64); 8] = [
+    ("topdown-retiring", 102),
+    ("topdown-bad-spec", 17),
+    ("topdown-fe-bound", 51),
+    ("topdown-be-bound", 85),
+    ("topdown-heavy-ops", 34),
+    ("topdown-br-mispredict", 11),
+    ("topdown-fetch-lat", 40),
+    ("topdown-mem-bound", 68),
+];
+
+static GUEST: Suite = Suite::new("hardware", |plan| {
+    let metrics = SHARES.map(|share| share.0).join(",");
+    let generic = "cycles,instructions,ref-cycles,branches,branch-misses,cache-misses";
+    plan.host(ScriptedHost::default())
+        .workloads(["hot", "scripted"])
+        .case("stat", format!("perf stat -x ';' -e {generic} hot 1"))
+        .case(
+            "record",
+            "perf record -e cycles:u -c 4000000 hot 2 10000000",
+        )
+        .case(
+            "branches",
+            "perf record -e cycles:upp -b -c 10000000 hot 1 10000000",
+        )
+        .case("storm", "perf record -e cycles:u -c 1 hot 1")
+        .case(
+            "topdown",
+            format!(
+                "scripted work 1 1000000 &
+                 perf stat -x ';' -e '{{slots,{metrics}}},context-switches' scripted work 0 40
+                 perf stat -x ';' -o level1 -M TopdownL1 scripted work 0 10"
+            ),
+        )
+});
+
+#[test]
+fn every_generic_event_counts() {
+    let stat = GUEST.passed("stat").stat();
+    // All of the scripted events count the same time.
+    let cycles = stat.count("cycles");
+    assert!(cycles > 1_000_000, "{stat:?}");
+    assert_eq!(stat.0.len(), 6, "{stat:?}");
+    for line in &stat.0 {
+        let count = stat.count(&line.event);
+        assert!((cycles / 2..cycles * 2).contains(&count), "{stat:?}");
+    }
+}
+
+#[test]
+fn overflows_give_a_true_profile() {
+    assert_hot_ranking(&GUEST.passed("record").recording().samples());
+}
+
+#[test]
+fn precise_samples_have_true_branches() {
+    let stacks = GUEST.passed("branches").recording().branch_stacks();
+    assert_true_stacks(&Program::workload("hot"), &stacks);
+}
+
+#[test]
+fn a_period_of_one_lets_the_guest_finish() {
+    assert!(!GUEST.passed("storm").recording().samples().is_empty());
+}
+
+#[test]
+fn topdown_shows_the_scripts_slots_and_shares_beside_another_task() {
+    let stat = GUEST.passed("topdown").stat();
+    assert!(stat.count("context-switches") >= 20, "{stat:?}");
+    // Each run of the vCPU adds one slot.
+    let slots = stat.count("slots");
+    assert!((40 * UNIT..40 * UNIT + 100_000).contains(&slots), "{slots}");
+    for (event, share) in SHARES {
+        // PERF_METRICS resolves one part in 255.
+        let error = stat.count(event).abs_diff(slots * share / 255);
+        assert!(error <= slots / 255, "{event} in {stat:?}");
+    }
+}
+
+#[test]
+fn perfs_own_topdown_metrics_need_no_other_policy() {
+    let report = read_text(GUEST.passed("topdown").file("level1"));
+    assert!(report.contains("40.0;%  tma_retiring"), "{report}");
+    assert!(report.contains("33.3;%  tma_backend_bound"), "{report}");
+    assert_eq!(GUEST.total("faults.refused"), 0);
+}
+
+#[test]
+fn context_switches_reuse_host_events() {
+    // The cases have ten different events, and each event may be opened again by a later case.
+    assert!(GUEST.total("host_events") <= 30, "{}", GUEST.stats());
+    for fault in ["lost", "crowded", "rationed", "failed", "denied"] {
+        assert_eq!(GUEST.total(&format!("faults.{fault}")), 0, "{fault}");
+    }
+    GUEST.assert_clean_log();
+}
+
+/// An Ice Lake under a Sapphire Rapids guest, with few counters and little permission.
+static FAULTY: Suite = Suite::new("hardware-faults", |plan| {
+    let stat = |event| format!("perf stat -x ';' -e {event} hot 1");
+    let during = |order, event| {
+        let stat = stat(event);
+        format!("scripted order {order}; {stat}; scripted order 0; {stat}")
+    };
+    let host = ScriptedHost {
+        cpu: [0, 6, 0x6a],
+        script: "paranoid=2,counters=4",
+        setup: "sysctl -qw kernel.perf_cpu_time_max_percent=25 kernel.perf_event_max_sample_rate=1",
+        ..ScriptedHost::default()
+    };
+    plan.host(host)
+        .options(["--events", "default,r02d1"])
+        .workloads(["hot", "scripted"])
+        .case("reads-zero", stat("r01d1:u,r02d1:u,cycles:k,cycles"))
+        .case("mediated", during(2, "branches:u"))
+        .case("failed", during(3, "branch-misses:u"))
+        .case("lost", during(1, "instructions:u"))
+        .case("throttled", "perf record -e cycles:u -c 1000000 hot 1")
+});
+
+/// Asserts that the statistics have `fault`, and that one line of the log has `cure`.
+#[track_caller]
+fn assert_reported(fault: &str, cure: &str) {
+    assert_ne!(FAULTY.total(&format!("faults.{fault}")), 0);
+    let log = FAULTY.host_log();
+    assert_eq!(log.matches(cure).count(), 1, "{log}");
+}
+
+/// Asserts that `event` read zero during the fault, and counted again after it.
+#[track_caller]
+fn assert_recovers(case: &str, event: &str) {
+    let counts = FAULTY.passed(case).stat().counts(event);
+    assert!(matches!(counts[..], [0, (1_000_000..)]), "{counts:?}");
+}
+
+#[test]
+fn a_refused_event_names_the_option_that_allows_it() {
+    assert_eq!(FAULTY.passed("reads-zero").stat().count("r01d1:u"), 0);
+    assert_reported("refused", "--events default,r01d1");
+}
+
+#[test]
+fn another_models_event_is_not_passed_on() {
+    assert_eq!(FAULTY.passed("reads-zero").stat().count("r02d1:u"), 0);
+    assert_reported("untranslated", "r02d1, so it reads zero: give the guest");
+}
+
+#[test]
+fn paranoid_2_leaves_ring_3() {
+    let stat = FAULTY.passed("reads-zero").stat();
+    assert_eq!(stat.count("cycles:k"), 0);
+    assert_ne!(stat.count("cycles"), 0);
+    assert_reported("denied", "perf_event_paranoid to 1");
+}
+
+#[test]
+fn a_mediated_vm_stops_counting_only_while_it_runs() {
+    assert_recovers("mediated", "branches:u");
+    assert_reported("mediated", "enable_mediated_pmu=0");
+}
+
+#[test]
+fn an_event_that_failed_to_open_is_tried_again() {
+    assert_recovers("failed", "branch-misses:u");
+    assert_reported("failed", "limit on open files");
+}
+
+#[test]
+fn a_lost_counter_is_taken_back() {
+    assert_recovers("lost", "instructions:u");
+    assert_reported("lost", "kernel.nmi_watchdog=0");
+}
+
+#[test]
+fn the_kernels_own_throttling_is_seen() {
+    assert!(!FAULTY.passed("throttled").recording().samples().is_empty());
+    assert_reported("throttled", "kernel.perf_event_max_sample_rate");
+}
+
+#[test]
+fn the_guest_gets_no_more_counters_than_the_host_has() {
+    let log = FAULTY.dmesg();
+    let line = log.lines().find(|line| line.contains("generic registers"));
+    assert!(line.is_some_and(|line| line.ends_with(" 4")), "{line:?}");
+    FAULTY.assert_clean_log();
+}
+
+#[test]
+fn the_probe_says_what_each_host_lacks() {
+    let script = r#"
+        for script in metrics=0 counters=3 paranoid=2 paranoid=3 order=1 order=2 blind=1; do
+            SCRIPTED_HOST=$script vm-pmu probe --json >$script
+        done
+        umount /sys/bus/event_source/devices
+        vm-pmu probe --json >none
+    "#;
+    let mut run = Run::new("hardware-probe");
+    ScriptedHost::default().enter(&mut run);
+    run.args(["sh", "-ec", script]).output().success();
+    for (host, default, field, text) in [
+        (
+            "metrics=0",
+            "hardware",
+            "/missing/topdown",
+            "missed the work",
+        ),
+        ("counters=3", "hardware", "/general_counters", "3"),
+        ("paranoid=2", "hardware", "/notes", "only ring 3"),
+        ("paranoid=3", "clock", "/error", "perf_event_paranoid"),
+        ("order=1", "clock", "/error", "other users"),
+        ("order=2", "clock", "/error", "enable_mediated_pmu=0"),
+        ("blind=1", "clock", "/error", "missed the work"),
+        ("none", "clock", "/error", "no PMU"),
+    ] {
+        let report: Value = serde_json::from_str(&read_text(run.dir().join(host))).unwrap();
+        assert_eq!(report["counters"], default, "{host}: {report}");
+        let found = report["sources"][0].pointer(field).map(Value::to_string);
+        assert!(found.is_some_and(|f| f.contains(text)), "{host}: {report}");
+    }
+}
