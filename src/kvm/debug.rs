@@ -7,8 +7,9 @@
 //! what the tracer would like.
 
 use kvm_bindings::{
-    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_INJECT_DB, KVM_GUESTDBG_SINGLESTEP,
-    KVM_GUESTDBG_USE_HW_BP, kvm_debug_exit_arch, kvm_debugregs, kvm_guest_debug,
+    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_INJECT_BP, KVM_GUESTDBG_INJECT_DB,
+    KVM_GUESTDBG_SINGLESTEP, KVM_GUESTDBG_USE_HW_BP, kvm_debug_exit_arch, kvm_debugregs,
+    kvm_guest_debug,
 };
 use kvm_ioctls::VcpuFd;
 
@@ -24,6 +25,8 @@ pub(super) const DR6_BS: u64 = 1 << 14;
 const DR6_OTHER: u64 = 7 << 13;
 const DR7_FIXED: u64 = 1 << 10;
 const ANY_ACCESS_TO_BYTE: u64 = 0b0011;
+/// The flags that raise an exception once, and are no part of a setup.
+pub(super) const INJECTIONS: u32 = KVM_GUESTDBG_INJECT_DB | KVM_GUESTDBG_INJECT_BP;
 
 /// A debug register's address, and its R/W and LEN fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +67,8 @@ pub(super) struct Debug {
     /// The guest's breakpoints, and whether each was enabled at the last look. A disabled one is
     /// kept until its address changes, as its task is probably just switched out.
     guest: [Option<(Breakpoint, bool)>; REGISTERS],
+    /// The addresses in the guest's registers at the last look.
+    addresses: [u64; REGISTERS],
     slots: Slots,
     displacing: bool,
     /// What KVM has been told.
@@ -75,6 +80,11 @@ impl Debug {
         self.embedder.control & KVM_GUESTDBG_ENABLE != 0
     }
 
+    /// Whether the embedder's debugger is single-stepping.
+    pub(super) fn is_stepping(&self) -> bool {
+        self.embedder.control & KVM_GUESTDBG_SINGLESTEP != 0
+    }
+
     pub(super) fn set_debugger(&mut self, setup: &kvm_guest_debug) -> Result<(), Error> {
         if embedder_slots(setup).iter().all(Option::is_some) {
             return Err(Error::DebugConflict(
@@ -82,6 +92,7 @@ impl Debug {
             ));
         }
         self.embedder = *setup;
+        self.embedder.control &= !INJECTIONS;
         if !self.has_debugger() {
             self.embedder = kvm_guest_debug::default();
         }
@@ -90,10 +101,8 @@ impl Debug {
 
     /// Whether `exit` is for the embedder's debugger.
     pub(super) fn is_embedders(&self, exit: &kvm_debug_exit_arch) -> bool {
-        let stepped =
-            self.embedder.control & KVM_GUESTDBG_SINGLESTEP != 0 && exit.dr6 & DR6_BS != 0;
         exit.exception != u32::from(VECTOR_DB)
-            || stepped
+            || self.is_stepping() && exit.dr6 & DR6_BS != 0
             || self.hits(exit.dr6).any(|owner| owner == Owner::Embedder)
     }
 
@@ -125,8 +134,16 @@ impl Debug {
         for (number, known) in self.guest.iter_mut().enumerate() {
             let old = known.map(|(breakpoint, _)| breakpoint);
             let new = Breakpoint::enabled(&registers.db, registers.dr7, number);
-            late += u64::from(overridden && new.is_some() && new != old);
-            let kept = old.filter(|old| old.address == registers.db[number]);
+            // A new address in a disabled register was in use at some time since the last look.
+            let address = registers.db[number];
+            let moved = std::mem::replace(&mut self.addresses[number], address) != address;
+            let missed = if new.is_some() {
+                new != old
+            } else {
+                moved && address != 0
+            };
+            late += u64::from(overridden && missed);
+            let kept = old.filter(|old| old.address == address);
             *known = new.or(kept).map(|breakpoint| (breakpoint, new.is_some()));
         }
         late
@@ -160,13 +177,18 @@ impl Debug {
         let mut registers = vcpu.get_debug_regs().action("read the debug registers")?;
         registers.dr6 = registers.dr6 & !DR6_HITS | share;
         vcpu.set_debug_regs(&registers).action("write DR6")?;
-        let mut setup = self.applied.unwrap_or_default();
-        setup.control |= KVM_GUESTDBG_INJECT_DB;
-        match vcpu.set_guest_debug(&setup) {
+        match self.raise(vcpu, KVM_GUESTDBG_INJECT_DB) {
             // Another exception is on its way in, which outranks this one.
             Err(error) if error.errno() == libc::EBUSY => Ok(()),
             result => result.action("raise a debug exception"),
         }
+    }
+
+    /// Raises the exception that one of [`INJECTIONS`] names, and leaves the setup as it is.
+    pub(super) fn raise(&self, vcpu: &VcpuFd, injection: u32) -> Result<(), kvm_ioctls::Error> {
+        let mut setup = self.applied.unwrap_or_default();
+        setup.control |= injection;
+        vcpu.set_guest_debug(&setup)
     }
 
     /// Whether a breakpoint that the guest would not hear of is set on the instruction at `pc`.
@@ -256,7 +278,7 @@ impl Debug {
             setup.control |= KVM_GUESTDBG_BLOCKIRQ;
         }
         // KVM forgets an embedder's single step whenever the registers are written.
-        if self.applied != Some(setup) || setup.control & KVM_GUESTDBG_SINGLESTEP != 0 {
+        if self.applied != Some(setup) || self.is_stepping() {
             match vcpu.set_guest_debug(&setup) {
                 Err(error) if error.errno() == libc::EINVAL => return Err(Error::Confidential),
                 result => result.action("set breakpoints")?,
@@ -327,6 +349,18 @@ mod tests {
         debug.assign(Some(0x10));
         assert_eq!(owners(&debug), [Owner::Pmu, Owner::Guest(0)]);
         assert_eq!(debug.take_in(&watchpoints(1)), 0);
+    }
+
+    #[test]
+    fn a_watchpoint_that_came_and_went_between_looks_is_late() {
+        let mut debug = Debug::default();
+        debug.assign(Some(0x10));
+        let gone = kvm_debugregs {
+            dr7: 0,
+            ..watchpoints(2)
+        };
+        assert_eq!(debug.take_in(&gone), 2);
+        assert_eq!(debug.take_in(&gone), 0);
     }
 
     #[test]

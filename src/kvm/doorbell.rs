@@ -57,6 +57,8 @@ pub(super) fn install_handler(signal: libc::c_int) -> io::Result<()> {
 pub(super) struct Doorbell {
     run: *mut libc::c_void,
     rung: AtomicBool,
+    /// The PMU has gone, so nothing would answer.
+    retired: AtomicBool,
 }
 
 // SAFETY: the mapping belongs to the process, and is only accessed atomically.
@@ -73,8 +75,8 @@ impl Doorbell {
         if run == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let rung = AtomicBool::new(false);
-        Ok(Arc::new(Self { run, rung }))
+        let (rung, retired) = Default::default();
+        Ok(Arc::new(Self { run, rung, retired }))
     }
 
     fn immediate_exit(&self) -> &AtomicU8 {
@@ -93,17 +95,25 @@ impl Doorbell {
         ptr::eq(CURRENT.get(), self)
     }
 
-    /// Lets go of the calling thread, if it is this doorbell's.
-    pub(super) fn unbind(&self) {
+    /// Rings no more, and lets go of the calling thread if it is this doorbell's.
+    pub(super) fn retire(&self) {
+        self.retired.store(true, SeqCst);
         if self.is_bound() {
             CURRENT.set(ptr::null());
             OWNER.with_borrow_mut(|owner| owner.0 = None);
-            self.answer();
+        }
+        self.answer();
+    }
+
+    fn ring(&self) {
+        if !self.retired.load(SeqCst) {
+            self.rung.store(true, SeqCst);
+            self.bar();
         }
     }
 
-    pub(super) fn ring(&self) {
-        self.rung.store(true, SeqCst);
+    /// Makes `KVM_RUN` finish the last exit and return, without entering the guest.
+    pub(super) fn bar(&self) {
         self.immediate_exit().fetch_or(OUR_BIT, SeqCst);
     }
 
@@ -114,7 +124,7 @@ impl Doorbell {
         }
     }
 
-    /// Returns whether the doorbell has rung since the last call.
+    /// Lifts the bar. Returns whether the doorbell has rung since the last call.
     pub(super) fn answer(&self) -> bool {
         self.immediate_exit().fetch_and(!OUR_BIT, SeqCst);
         self.rung.swap(false, SeqCst)

@@ -2,6 +2,7 @@
 
 //! The adapter between KVM and the device.
 
+mod confidential;
 mod config;
 mod debug;
 mod doorbell;

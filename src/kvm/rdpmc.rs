@@ -13,13 +13,16 @@ use kvm_ioctls::{SyncReg, VcpuFd};
 
 use crate::guest::{Cpu, Descriptor, Frame, Linear};
 use crate::sample::Ring;
-use crate::spec::x86::{CR4_PCE, RCX, RFLAGS_IF, RFLAGS_RF, VECTOR_GP};
+use crate::spec::x86::{CR4_PCE, RCX, RFLAGS_IF, VECTOR_GP};
 use crate::trace::decode;
 
 /// The least time between two looks that find the PMU unused.
 const QUIET: Duration = Duration::from_millis(10);
 /// How long ring 3 is taken to want RDPMC after CR4.PCE was last seen set.
 const PCE_MEMORY: Duration = Duration::from_secs(1);
+
+/// The flags that IRETQ restores in long mode, less the resume flag, which RDPMC would clear.
+const RFLAGS_RESTORED: u64 = 0x3c_7fd7;
 
 /// Decides when the breakpoint is set.
 ///
@@ -102,6 +105,7 @@ impl Rdpmc {
             return None;
         }
         frame.rip = instruction.next_ip();
+        frame.rflags &= RFLAGS_RESTORED;
         Some(Self {
             ecx: cpu.registers.general[RCX] as u32,
             code: cpu.descriptor(memory, frame.cs)?,
@@ -115,10 +119,12 @@ impl Rdpmc {
         let (frame, sync) = (&self.frame, vcpu.sync_regs_mut());
         (sync.regs.rax, sync.regs.rdx) = (value & 0xffff_ffff, value >> 32);
         (sync.regs.rip, sync.regs.rsp) = (frame.rip, frame.rsp);
-        sync.regs.rflags = frame.rflags & !RFLAGS_RF;
+        sync.regs.rflags = frame.rflags;
         if frame.cs != sync.sregs.cs.selector {
             sync.sregs.cs = segment(frame.cs, Some(self.code));
             sync.sregs.ss = segment(frame.ss, self.stack);
+            // KVM never clears a bit here, and would take one as an interrupt to deliver again.
+            sync.sregs.interrupt_bitmap = [0; 4];
             vcpu.set_sync_dirty_reg(SyncReg::SystemRegister);
         }
         vcpu.set_sync_dirty_reg(SyncReg::Register);

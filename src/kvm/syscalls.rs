@@ -77,7 +77,7 @@ const VCPU: &[Syscall] = &[
     kvm::<kvm_sregs>("KVM_GET_SREGS", _IOC_READ, 0x83),
     kvm::<()>("KVM_GET_TSC_KHZ", _IOC_NONE, 0xa3),
     kvm::<kvm_vcpu_events>("KVM_GET_VCPU_EVENTS", _IOC_READ, 0x9f),
-    kvm::<kvm_xsave>("KVM_GET_XSAVE", _IOC_READ, 0xa4),
+    kvm::<kvm_xsave>("KVM_GET_XSAVE2", _IOC_READ, 0xcf),
     kvm::<()>("KVM_NMI", _IOC_NONE, 0x9a),
     kvm::<()>("KVM_RUN", _IOC_NONE, 0x80),
     kvm::<kvm_debugregs>("KVM_SET_DEBUGREGS", _IOC_WRITE, 0xa2),
@@ -100,6 +100,7 @@ const SETUP: &[Syscall] = &[
     kvm::<()>("KVM_CREATE_VM", _IOC_NONE, 0x01),
     kvm::<kvm_enable_cap>("KVM_ENABLE_CAP", _IOC_WRITE, 0xa3),
     kvm::<()>("KVM_GET_VCPU_MMAP_SIZE", _IOC_NONE, 0x04),
+    kvm::<u64>("KVM_MEMORY_ENCRYPT_OP", _IOC_READ | _IOC_WRITE, 0xba),
     kvm::<kvm_userspace_memory_region>("KVM_SET_USER_MEMORY_REGION", _IOC_WRITE, 0x46),
     kvm::<kvm_msr_filter>("KVM_X86_SET_MSR_FILTER", _IOC_WRITE, 0xc6),
 ];

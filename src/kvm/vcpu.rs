@@ -7,15 +7,16 @@ mod service;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS, kvm_guest_debug};
+use kvm_bindings::{KVM_GUESTDBG_ENABLE, KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS, kvm_guest_debug};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use vm_memory::GuestAddressSpace;
 
 use self::service::{Core, Work};
+use super::debug::INJECTIONS;
 use super::doorbell::Doorbell;
 use super::error::{Action, Error};
 use super::vm::Shared;
-use super::{VcpuState, msr};
+use super::{Counters, VcpuState, msr};
 use crate::device::Device;
 use crate::source::{Kick, Stop};
 use crate::stats::Stats;
@@ -51,40 +52,45 @@ pub struct VcpuPmu<M> {
     synced: bool,
     /// Whether KVM has yet to complete an MSR access that we have answered.
     unfinished: bool,
+    /// Whether anything may have changed the vCPU's state since we saw it. The vCPU then stays out
+    /// of the guest for one `KVM_RUN`, which shows us that state.
+    stale: bool,
+    /// Whether IA32_MISC_ENABLE has yet to tell of the PMU.
+    unannounced: bool,
 }
+
+// SAFETY: no method takes `&self`, so a shared reference gives access to nothing.
+unsafe impl<M: Sync> Sync for VcpuPmu<M> {}
 
 impl<M: GuestAddressSpace> VcpuPmu<M> {
     pub(super) fn new(shared: Arc<Shared>, vcpu: &VcpuFd, memory: M) -> Result<Self, Error> {
-        let misc = msr::read(vcpu, MSR_MISC_ENABLE).action("read IA32_MISC_ENABLE")?;
-        let misc = shared.profile.misc_enable(misc.unwrap_or(0));
-        msr::write(vcpu, MSR_MISC_ENABLE, misc).action("write IA32_MISC_ENABLE")?;
         Ok(Self {
             memory,
             core: Core::new(Arc::clone(&shared)),
             doorbell: Doorbell::new(vcpu).action("map the vCPU's run structure")?,
             tsc_khz: vcpu.get_tsc_khz().action("read the TSC's frequency")?,
-            work: shared
-                .config
-                .hold_rdpmc_trap
-                .then_some(Work::Look(Stop::Pause)),
+            work: None,
             requested: 0,
             synced: false,
             unfinished: false,
+            stale: true,
+            unannounced: true,
             shared,
         })
     }
 
     /// Attaches the PMU to the calling thread, which is to run the vCPU.
     ///
-    /// The thread must not block [`Config::kick_signal`](crate::Config::kick_signal).
+    /// The thread must not block [`Config::kick_signal`](crate::Config::kick_signal). To move a
+    /// vCPU to another thread, [settle](Self::settle) it and call this there.
     pub fn bind_thread(&mut self) -> Result<(), Error> {
         let kick = Kick::of_this_thread(self.shared.config.kick_signal);
         let driver = self.shared.driver(kick, self.tsc_khz)?;
+        if !std::mem::replace(&mut self.stale, true) {
+            self.core.driver.suspend(&mut self.core.device);
+        }
         self.core.bind(kick, driver)?;
         self.doorbell.bind();
-        if self.core.trap.is_armed() {
-            self.work.get_or_insert(Work::Look(Stop::Pause));
-        }
         Ok(())
     }
 
@@ -93,24 +99,42 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
         if !self.doorbell.is_bound() {
             return Err(Error::NotBound);
         }
-        if matches!(self.work, Some(Work::Look(Stop::Kick))) && !self.doorbell.answer() {
-            self.work = None;
+        if std::mem::take(&mut self.unannounced) {
+            let misc = msr::read(vcpu, MSR_MISC_ENABLE).action("read IA32_MISC_ENABLE")?;
+            let misc = self.shared.profile.misc_enable(misc.unwrap_or(0));
+            msr::write(vcpu, MSR_MISC_ENABLE, misc).action("write IA32_MISC_ENABLE")?;
         }
-        self.serve(vcpu)?;
+        match self.work.take() {
+            Some(Work::Look(Stop::Kick)) => {
+                let rung = self.doorbell.answer();
+                if std::mem::take(&mut self.stale) {
+                    self.serve(Work::Look(Stop::Pause), vcpu)?;
+                }
+                if rung {
+                    self.serve(Work::Look(Stop::Kick), vcpu)?;
+                }
+            }
+            Some(work) => self.serve(work, vcpu)?,
+            None => {}
+        }
 
         // Copying the registers out slows every exit, so only a guest that profiles pays for it.
+        self.synced = self.request_registers(vcpu, self.core.trap.is_armed());
+        self.doorbell.insist();
+        if self.stale {
+            self.doorbell.bar();
+            return Ok(());
+        }
+        self.core.entering()
+    }
+
+    /// Returns whether KVM will copy the registers out, for us or for the VMM.
+    fn request_registers(&mut self, vcpu: &mut VcpuFd, wanted: bool) -> bool {
         let valid = &mut vcpu.get_kvm_run().kvm_valid_regs;
         *valid &= !self.requested;
-        self.requested = if self.core.trap.is_armed() {
-            SYNC_REGS & !*valid
-        } else {
-            0
-        };
+        self.requested = if wanted { SYNC_REGS & !*valid } else { 0 };
         *valid |= self.requested;
-        self.synced = *valid & SYNC_REGS == SYNC_REGS;
-
-        self.doorbell.insist();
-        self.core.entering()
+        *valid & SYNC_REGS == SYNC_REGS
     }
 
     /// Says whose exit `VcpuFd::run` has just returned. Call it with every result, errors too.
@@ -126,6 +150,11 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
             Ok(VcpuExit::Debug(debug)) if !self.core.debug.is_embedders(debug) => {
                 Some(Work::Debug(debug.dr6))
             }
+            Ok(VcpuExit::Debug(_)) => {
+                // The debugger may change the registers, or have stopped the vCPU at the trap.
+                self.synced = false;
+                Some(Work::Look(Stop::Pause))
+            }
             Err(error) if error.errno() == libc::EINTR => Some(Work::Look(Stop::Kick)),
             _ => None,
         };
@@ -135,11 +164,9 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
         }
     }
 
-    fn serve(&mut self, vcpu: &mut VcpuFd) -> Result<(), Error> {
-        let Some(work) = self.work.take() else {
-            return Ok(());
-        };
+    fn serve(&mut self, work: Work, vcpu: &mut VcpuFd) -> Result<(), Error> {
         if !std::mem::replace(&mut self.synced, true) {
+            service::flush_registers(vcpu)?;
             vcpu.sync_regs_mut().regs = vcpu.get_regs().action("read the registers")?;
             vcpu.sync_regs_mut().sregs = vcpu.get_sregs().action("read the registers")?;
         }
@@ -152,11 +179,14 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
     /// Call it before you read or write the vCPU's registers yourself, from any thread, once the
     /// VMM's own last exit is complete. A pause that touches no register does not need it.
     pub fn settle(&mut self, vcpu: &mut VcpuFd) -> Result<(), Error> {
-        if !matches!(self.work, Some(Work::Look(_))) {
-            self.serve(vcpu)?;
+        match self.work.take() {
+            Some(Work::Look(_)) | None => {}
+            Some(work) => self.serve(work, vcpu)?,
         }
+        self.request_registers(vcpu, false);
         if std::mem::take(&mut self.unfinished) {
-            self.doorbell.ring();
+            self.doorbell.bar();
+            // Under a debugger's single step this gives a debug exit instead.
             match vcpu.run() {
                 Err(error) if error.errno() != libc::EINTR => {
                     return Err(error).action("complete an MSR access");
@@ -164,15 +194,17 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
                 _ => {}
             }
         }
-        service::flush_registers(vcpu)?;
-        (self.work, self.synced) = (Some(Work::Look(Stop::Pause)), false);
-        self.serve(vcpu)?;
-        service::flush_registers(vcpu)?;
-        (self.work, self.synced) = (Some(Work::Look(Stop::Pause)), false);
-        Ok(())
+        if !std::mem::replace(&mut self.stale, true) {
+            self.synced = false;
+            self.serve(Work::Look(Stop::Pause), vcpu)?;
+        }
+        service::flush_registers(vcpu)
     }
 
-    /// [Settles](Self::settle) the vCPU and returns its PMU's state. Save KVM's own state after it.
+    /// [Settles](Self::settle) the vCPU and returns its PMU's state.
+    ///
+    /// Settling may raise an interrupt or write a record, so save KVM's state and the last dirty
+    /// pages after it. The vCPU may run on afterwards.
     pub fn save(&mut self, vcpu: &mut VcpuFd) -> Result<VcpuState, Error> {
         self.settle(vcpu)?;
         let device = self.core.device.state(self.core.driver.source());
@@ -185,7 +217,8 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
     /// own state is restored. [Settle](Self::settle) a vCPU that has already run first.
     pub fn restore(&mut self, state: &VcpuState) -> Result<(), Error> {
         self.core.restore(state)?;
-        (self.work, self.synced) = (Some(Work::Look(Stop::Pause)), false);
+        self.work.take_if(|work| matches!(work, Work::Look(_)));
+        self.stale = true;
         Ok(())
     }
 
@@ -194,22 +227,39 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
     /// An INIT needs no call: it leaves a processor's PMU as it is.
     pub fn reset(&mut self) -> Result<(), Error> {
         let device = Device::new(self.shared.profile).state(&mut crate::source::Unbound);
+        self.unannounced = true;
         self.restore(&VcpuState { device })
     }
 
-    /// Use this in place of `VcpuFd::set_guest_debug`, which would remove the RDPMC trap.
+    /// Use this in place of `VcpuFd::set_guest_debug`, which would remove the RDPMC trap. It
+    /// [settles](Self::settle) the vCPU.
     ///
-    /// The debugger keeps its register numbers, and its exits are [`Claim::NotMine`]. It may use
-    /// three hardware breakpoints. While it is enabled, counters run but no sample is taken.
+    /// The debugger keeps its register numbers, and its exits are [`Claim::NotMine`]. While it is
+    /// enabled counters run, but samples that need the tracer are dropped. A single step over
+    /// RDPMC also runs the next instruction.
+    ///
+    /// A setup with four hardware breakpoints is refused. So is any under [`Counters::Exact`],
+    /// which needs the debug registers for every count.
     pub fn set_guest_debug(
         &mut self,
         vcpu: &mut VcpuFd,
         setup: &kvm_guest_debug,
     ) -> Result<(), Error> {
+        if setup.control & KVM_GUESTDBG_ENABLE != 0 && self.shared.offer.counters == Counters::Exact
+        {
+            return Err(Error::DebugConflict("the exact source would lose counts"));
+        }
         self.settle(vcpu)?;
         self.core.debug.set_debugger(setup)?;
-        self.doorbell.ring();
-        self.settle(vcpu)
+        self.core.apply_debug(vcpu)?;
+        match setup.control & INJECTIONS {
+            0 => Ok(()),
+            injection => self
+                .core
+                .debug
+                .raise(vcpu, injection)
+                .action("raise a debug exception"),
+        }
     }
 
     /// Totals since the PMU was created.
@@ -220,6 +270,6 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
 
 impl<M> Drop for VcpuPmu<M> {
     fn drop(&mut self) {
-        self.doorbell.unbind();
+        self.doorbell.retire();
     }
 }

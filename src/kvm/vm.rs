@@ -11,7 +11,7 @@ use kvm_bindings::{
     KVM_MSR_EXIT_REASON_FILTER, KVM_MSR_EXIT_REASON_INVAL, KVM_PMU_CAP_DISABLE, kvm_cpuid_entry2,
     kvm_enable_cap,
 };
-use kvm_ioctls::{Cap, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 use vm_memory::GuestAddressSpace;
 
 use super::error::{Action, Error};
@@ -29,7 +29,7 @@ pub(super) struct Shared {
     pub(super) config: Config,
     pub(super) profile: Profile,
     host: Host,
-    offer: Offer,
+    pub(super) offer: Offer,
 }
 
 impl Shared {
@@ -72,9 +72,7 @@ impl VmPmu {
     /// `cpuid` is the guest's, without the PMU. Only its identity is read.
     pub fn new(host: &Host, vm: &VmFd, cpuid: &CpuId, config: &Config) -> Result<Self, Error> {
         let (profile, offer) = host.plan(cpuid, config)?;
-        if !vm.check_extension(Cap::SyncRegs) {
-            return Err(Error::Confidential);
-        }
+        super::confidential::refuse(vm)?;
         disable_kvm_pmu(vm)?;
         doorbell::install_handler(config.kick_signal).action("handle the kick signal")?;
         // SAFETY: `vm` keeps its descriptor open for the length of this call.
@@ -144,7 +142,7 @@ impl VmPmu {
         Ok(())
     }
 
-    /// Creates the PMU of `vcpu`, at any time and on any thread, once the VMM has set its MSRs.
+    /// Creates the PMU of `vcpu`, at any time and on any thread.
     ///
     /// Records are written through `memory`, so its dirty bitmap sees them.
     pub fn create_vcpu<M: GuestAddressSpace>(

@@ -43,7 +43,7 @@ pub(crate) trait Driver: Send {
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device);
 
-    /// Takes the place of `stopped` while the embedder's debugger has the debug registers.
+    /// The driver is about to be replaced, without a last look at the vCPU.
     fn suspend(&mut self, _device: &mut Device) {}
 
     /// New breakpoints, chosen for the vCPU's present state.

@@ -13,17 +13,20 @@ use crate::guest::{Physical, Vcpu};
 use crate::kvm::debug::{DR6_BS, Debug};
 use crate::kvm::error::{Action, Error};
 use crate::kvm::rdpmc::{Rdpmc, Trap};
-use crate::kvm::view::{View, cpu_of};
+use crate::kvm::view::{View, cpu_of, has_exception, is_elsewhere};
 use crate::kvm::vm::Shared;
 use crate::kvm::{VcpuState, msr, pmi};
+use crate::sample::Ring;
 use crate::source::{Driver, Kick, Stop, Timer, Unbound};
 use crate::spec::x86::{RFLAGS_RF, RFLAGS_TF};
 use crate::stats::Stats;
+use crate::trace::Watch;
 
 /// How often a guest that uses its PMU is looked at: for its own breakpoints, its IDT, a trace that
 /// went astray, and the end of that use.
 const LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const LOOK_SLACK: Duration = Duration::from_millis(5);
+const INT1: u8 = 0xf1;
 
 /// An exit to serve.
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +78,7 @@ impl Core {
         let state = self.device.state(self.driver.source());
         self.device = Device::from_state(self.shared.profile, &state, driver.source())?;
         self.driver = driver;
+        self.debug.watch = Watch::default();
         Ok(())
     }
 
@@ -130,11 +134,15 @@ impl Core {
         memory: &dyn Physical,
     ) -> Result<(), Error> {
         let mut owed = None;
+        if !is_elsewhere(vcpu) {
+            let view = View::new(vcpu, memory);
+            self.trap.track(self.now, view.cpu(), &view.linear());
+        }
         let why = match work {
             Work::Read(index) => self.access(vcpu, index, None)?,
             Work::Write(index, value) => self.access(vcpu, index, Some(value))?,
             Work::Debug(dr6) => {
-                owed = self.guest_share(dr6, vcpu)?;
+                owed = self.guest_share(dr6, vcpu, memory)?;
                 if self.emulate_rdpmc(vcpu, memory, &mut owed) {
                     self.stats.exits.rdpmc += 1;
                 } else {
@@ -152,32 +160,34 @@ impl Core {
         };
         let why = owed.map_or(why, |_| Stop::GuestTrap);
 
-        let view = View::new(vcpu, memory);
+        let view = View::new(vcpu, memory).forbid_traces(self.debug.has_debugger());
         let pc = view.cpu().pc();
-        self.trap.track(self.now, view.cpu(), &view.linear());
-        if self.debug.has_debugger() {
-            self.driver.suspend(&mut self.device);
-        } else {
-            self.driver.stopped(why, self.now, &view, &mut self.device);
-        }
+        self.driver.stopped(why, self.now, &view, &mut self.device);
         let watch = self.driver.take_watch();
         self.debug.watch = watch.unwrap_or(self.debug.watch);
-        self.debug
-            .apply(vcpu, self.trap.address(), &mut self.stats)?;
+        if self.debug.is_stepping() {
+            // KVM steps only from where the vCPU stands when it is told to.
+            flush_registers(vcpu)?;
+        }
+        self.apply_debug(vcpu)?;
 
         if let Some(share) = owed {
             // Writing the registers later would discard the exception.
             flush_registers(vcpu)?;
-            return self.debug.inject(vcpu, share);
-        }
-        if why == Stop::Breakpoint || watch.is_some() && why != Stop::Msr {
-            if watch.is_some_and(|watch| watch.stop_here) {
-                set_resume_flag(vcpu, false);
-            } else if self.debug.stops_at(pc) {
-                set_resume_flag(vcpu, true);
+            self.debug.inject(vcpu, share)?;
+        } else if why == Stop::Breakpoint || watch.is_some() && why != Stop::Msr {
+            let stop_here = watch.is_some_and(|watch| watch.stop_here);
+            if (stop_here || self.debug.stops_at(pc))
+                && (why == Stop::Breakpoint || !has_exception(vcpu))
+            {
+                set_resume_flag(vcpu, !stop_here);
             }
         }
         self.deliver_pmis(vcpu)
+    }
+
+    pub(super) fn apply_debug(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
+        self.debug.apply(vcpu, self.trap.address(), &mut self.stats)
     }
 
     /// Reads the MSR, or writes `value` to it.
@@ -213,19 +223,27 @@ impl Core {
             self.debug.learn(vcpu, &mut self.stats)?;
             self.looked = Instant::now();
         }
-        if why == Stop::Kick {
+        if why == Stop::Kick && !is_elsewhere(vcpu) {
             let cpu = cpu_of(vcpu.sync_regs_mut());
             self.trap.review(self.now, &cpu, self.device.in_use());
         }
         Ok(())
     }
 
-    fn guest_share(&mut self, dr6: u64, vcpu: &mut VcpuFd) -> Result<Option<u64>, Error> {
+    fn guest_share(
+        &mut self,
+        dr6: u64,
+        vcpu: &mut VcpuFd,
+        memory: &dyn Physical,
+    ) -> Result<Option<u64>, Error> {
         let share = self.debug.guest_share(dr6, vcpu, &mut self.stats)?;
         if share == Some(DR6_BS) && vcpu.sync_regs_mut().regs.rflags & RFLAGS_TF == 0 {
             // kvm-amd steps the guest itself to find the moment for an NMI, and reports that too.
             let events = vcpu.get_vcpu_events().action("read the pending events")?;
             return Ok(share.filter(|_| events.nmi.pending == 0));
+        }
+        if share == Some(0) {
+            skip_int1(vcpu, memory);
         }
         Ok(share)
     }
@@ -249,7 +267,12 @@ impl Core {
         };
         rdpmc.complete(vcpu, value);
         self.trap.arm();
-        *owed = (vcpu.sync_regs_mut().regs.rflags & RFLAGS_TF != 0).then_some(DR6_BS);
+        let rflags = &mut vcpu.sync_regs_mut().regs.rflags;
+        if self.debug.is_stepping() {
+            // The debugger's trap flag has leaked into the exception's frame.
+            *rflags &= !RFLAGS_TF;
+        }
+        *owed = (*rflags & RFLAGS_TF != 0).then_some(DR6_BS);
         true
     }
 
@@ -259,6 +282,19 @@ impl Core {
             self.stats.pmis += u64::from(delivered);
         }
         Ok(())
+    }
+}
+
+/// kvm-intel reports an INT1 before it has retired, and the guest must see it after.
+fn skip_int1(vcpu: &mut VcpuFd, memory: &dyn Physical) {
+    let (view, mut opcode) = (View::new(vcpu, memory), [0]);
+    let read = view
+        .linear()
+        .read(view.cpu().pc(), &mut opcode, Ring::Kernel);
+    if read.is_ok() && opcode == [INT1] {
+        let rip = &mut vcpu.sync_regs_mut().regs.rip;
+        *rip = rip.wrapping_add(1);
+        vcpu.set_sync_dirty_reg(SyncReg::Register);
     }
 }
 
