@@ -3,10 +3,11 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser};
 
 use crate::assets::Assets;
@@ -63,6 +64,15 @@ pub struct RunArgs {
     /// Keep the kernel's default sysctls, under which slow samples make it throttle perf
     #[arg(long)]
     pub default_sysctls: bool,
+    /// Offer only what the host in FILE, the output of `probe --json`, can back too (repeatable)
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Vec<PathBuf>,
+    /// Save each vCPU's PMU and restore it into a new one, this often
+    #[arg(long, value_name = "MS", value_parser = parse_interval)]
+    pub migrate_every: Option<Duration>,
+    /// Save the whole guest and restore it in a new process and VM, this often
+    #[arg(long, value_name = "MS", value_parser = parse_interval)]
+    pub respawn_every: Option<Duration>,
     /// Run the vCPU threads without their seccomp filter
     #[arg(long)]
     pub no_seccomp: bool,
@@ -141,6 +151,12 @@ fn parse_timeout(text: &str) -> Result<Duration> {
         "expected from 0.001 to 1000000000 seconds"
     );
     Ok(Duration::from_secs_f64(seconds))
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let milliseconds = text.parse::<NonZeroU32>().ok();
+    let milliseconds = milliseconds.context("expected a whole number of milliseconds, from 1")?;
+    Ok(Duration::from_millis(milliseconds.get().into()))
 }
 
 #[cfg(test)]

@@ -20,6 +20,7 @@ use crate::{exit, kernel_args, vmm};
 /// Runs a command in a guest and returns its exit status.
 pub fn run(args: RunArgs) -> Result<u8> {
     let machine = &args.machine;
+    let baseline = vmm::Baseline::of_pool(&args.baseline, args.pmu.counters)?;
     let host = args.host.choose();
 
     let mut job = Job::new(Role::Guest, machine.command.clone());
@@ -46,13 +47,17 @@ pub fn run(args: RunArgs) -> Result<u8> {
         console: machine.console,
         seccomp: !args.no_seccomp,
         pmu: args.pmu,
+        baseline,
+        migrate_every: args.migrate_every,
+        respawn_every: args.respawn_every,
+        turn: None,
     };
     let mut receiver = Receiver::standard(machine.out.as_deref(), args.stats.as_deref())?;
 
-    match host {
+    let status = match host {
         Host::Kvm => {
             let _backstop = exit::backstop(config.timeout);
-            vmm::run(&config, &mut receiver)?;
+            vmm::run(config, &mut receiver)?
         }
         Host::Emulated => {
             let mut rerun = Rerun::new(&machine.assets)?;
@@ -62,13 +67,13 @@ pub fn run(args: RunArgs) -> Result<u8> {
                 *file = rerun.bring(file)?;
             }
             let config = serde_json::to_string(&config)?;
-            let status = rerun.run(&["boot", &config], Some(&mut receiver))?;
-            if status != 0 {
-                // The VMM has said why, unless a signal ended it.
-                anyhow::ensure!(status < 128, "signal {} ended the VMM", status - 128);
-                return Ok(status);
-            }
+            rerun.run(&["boot", &config], Some(&mut receiver))?
         }
+    };
+    if status != 0 {
+        // The VMM has said why, unless a signal ended it.
+        anyhow::ensure!(status < 128, "signal {} ended the VMM", status - 128);
+        return Ok(status);
     }
     receiver.finish()
 }
@@ -77,6 +82,5 @@ pub fn run(args: RunArgs) -> Result<u8> {
 pub fn boot(config: &str) -> Result<u8> {
     let config = serde_json::from_str(config).context("cannot parse the guest's configuration")?;
     let unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    vmm::run(&config, &mut Encoder(unbuffered))?;
-    Ok(0)
+    vmm::run(config, &mut Encoder(unbuffered))
 }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, bail, ensure};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vm_superio::serial::NoEvents;
-use vm_superio::{Serial, Trigger};
+use vm_superio::{Serial, SerialState, Trigger};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::layout::{RESET_PORT, SERIAL_IRQ, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF};
@@ -42,14 +42,25 @@ pub struct Devices<'a> {
 }
 
 impl<'a> Devices<'a> {
-    pub fn new(vm: &'a Vm, console: &'a mut Console, sink: &'a mut dyn Sink) -> Result<Self> {
+    pub fn new(
+        vm: &'a Vm,
+        serial: &SerialState,
+        console: &'a mut Console,
+        sink: &'a mut dyn Sink,
+    ) -> Result<Self> {
         let interrupt = EventFd::new(EFD_NONBLOCK)?;
         vm.fd.register_irqfd(&interrupt, SERIAL_IRQ)?;
+        let serial = Serial::from_state(serial, Interrupt(interrupt), NoEvents, console)?;
         Ok(Self {
             memory: &vm.memory,
-            serial: Mutex::new(Serial::new(Interrupt(interrupt), console)),
+            serial: Mutex::new(serial),
             sink: Mutex::new(sink),
         })
+    }
+
+    /// The only state that the devices have.
+    pub fn into_serial_state(self) -> SerialState {
+        lock(&self.serial).state()
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
@@ -113,7 +124,7 @@ mod tests {
         let (mut console, mut messages) = (Console::new(false), Vec::new());
         let interrupt = Interrupt(EventFd::new(EFD_NONBLOCK).unwrap());
         guest(&Devices {
-            memory: &allocate(1 << 20).unwrap(),
+            memory: &allocate(1 << 20, None).unwrap(),
             serial: Mutex::new(Serial::new(interrupt, &mut console)),
             sink: Mutex::new(&mut messages),
         });

@@ -3,29 +3,37 @@
 //! A small VMM: it boots Linux on several vCPUs, with a serial console and the agent's mailbox.
 
 mod acpi;
+mod baseline;
 mod boot;
+mod control;
 mod cpuid;
 mod devices;
 mod layout;
+mod respawn;
 mod seccomp;
+mod snapshot;
 mod vcpu;
 mod vm;
 mod wait;
 
 use std::path::PathBuf;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+pub use self::baseline::Baseline;
+use self::control::Control;
 use self::devices::Devices;
+use self::respawn::Turn;
 use self::seccomp::Filter;
-use self::vcpu::{Control, Vcpu};
+use self::snapshot::{KvmVm, Snapshot};
+use self::vcpu::Vcpu;
 use self::vm::Vm;
 use crate::channel::{Kind, Sink};
 use crate::console::Console;
-use crate::exit::OutputClosed;
+use crate::exit::{OutputClosed, TimedOut};
 use crate::pmu::PmuOptions;
 
 /// Everything that defines a guest.
@@ -44,46 +52,99 @@ pub struct Config {
     /// Whether to confine the vCPU threads.
     pub seccomp: bool,
     pub pmu: PmuOptions,
+    pub baseline: Option<Baseline>,
+    /// How long each vCPU keeps a PMU before its state moves to a new one.
+    pub migrate_every: Option<Duration>,
+    /// How long each process keeps the guest.
+    pub respawn_every: Option<Duration>,
+    /// Set in each of those processes.
+    pub turn: Option<Turn>,
+}
+
+/// What `--stats` writes.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Totals {
+    #[serde(flatten)]
+    pmu: vm_pmu::Stats,
+    /// The times that a vCPU's PMU was replaced within a process.
+    migrations: u64,
+    /// The times that the guest moved to a new process.
+    respawns: u64,
 }
 
 /// Runs a guest until its agent has sent an exit status. `sink` gets the agent's messages, and
 /// then the totals, even if the guest failed.
-pub fn run(config: &Config, sink: &mut dyn Sink) -> Result<()> {
-    let vm = Vm::new(config.memory, &config.pmu.config())?;
-    let entry = boot::load(&vm.memory, config)?;
+///
+/// Returns zero, or the exit status of another process that has said why it failed.
+pub fn run(config: Config, sink: &mut dyn Sink) -> Result<u8> {
+    match (config.respawn_every, &config.turn) {
+        (Some(_), None) => respawn::take_turns(config, sink),
+        _ => run_here(&config, sink).map(|()| 0),
+    }
+}
+
+/// Runs the guest to its end, or to the end of this process's turn.
+fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
+    let begun = config.turn.as_ref().map(Turn::begin).transpose();
+    let (memory, saved) = begun.context("cannot take over the guest")?.unzip();
+    let saved = saved.flatten();
+
+    let vm = Vm::new(config, memory)?;
     let mut vcpus = (0..config.cpus)
-        .map(|index| Vcpu::new(&vm, index, config.cpus, entry))
+        .map(|index| Vcpu::new(&vm, index, config))
         .collect::<Result<Vec<_>>>()
         .context("cannot create a vCPU")?;
+    match &saved {
+        Some(saved) => restore(&vm, &mut vcpus, saved).context("cannot restore the guest")?,
+        None => vcpus[0].enter(boot::load(&vm.memory, config)?)?,
+    }
+    let (serial, mut totals) = saved.map(|s| (s.serial, s.totals)).unwrap_or_default();
 
     let mut console = Console::new(config.console);
-    let devices = Devices::new(&vm, &mut console, sink)?;
+    let devices = Devices::new(&vm, &serial, &mut console, sink)?;
     let result = run_vcpus(&mut vcpus, &devices, config);
-    drop(devices);
+    let serial = devices.into_serial_state();
+
+    let unfinished = result.is_ok() && !vcpus.iter().any(|vcpu| vcpu.has_finished());
+    if let Some(turn) = config.turn.as_ref().filter(|_| unfinished) {
+        let states: Result<_> = vcpus.iter_mut().map(Vcpu::save).collect();
+        vcpus.iter_mut().for_each(|vcpu| vcpu.add_to(&mut totals));
+        totals.respawns += 1;
+        return turn.end(&Snapshot {
+            vcpus: states.context("cannot save a vCPU")?,
+            vm: KvmVm::save(&vm.fd).context("cannot save the VM")?,
+            serial,
+            totals,
+        });
+    }
+
     if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
         console.show_tail();
     }
+    vcpus.iter_mut().for_each(|vcpu| vcpu.add_to(&mut totals));
+    let totals = serde_json::to_string_pretty(&totals)? + "\n";
+    result.and(sink.send(Kind::Stats, totals.as_bytes()))
+}
 
-    let mut stats = vm_pmu::Stats::default();
-    vcpus.iter_mut().for_each(|vcpu| stats += vcpu.stats());
-    let stats = serde_json::to_string_pretty(&stats)? + "\n";
-    result.and(sink.send(Kind::Stats, stats.as_bytes()))
+fn restore(vm: &Vm, vcpus: &mut [Vcpu], saved: &Snapshot) -> Result<()> {
+    for (vcpu, (pmu, kvm)) in vcpus.iter_mut().zip(&saved.vcpus) {
+        vcpu.restore(pmu, kvm)?;
+    }
+    saved.vm.restore(&vm.fd)
 }
 
 /// Runs each vCPU on a thread, until one of them ends or the time is up.
 fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<()> {
-    let filter = &config.seccomp.then(Filter::new).transpose()?;
-    let control = &Control::new()?;
+    let filter = config.seccomp.then(Filter::new).transpose()?;
+    let (control, filter) = (&Control::new()?, filter.as_ref());
     thread::scope(|scope| {
         let mut threads = Vec::new();
         let started = vcpus.iter_mut().enumerate().try_for_each(|(index, vcpu)| {
             let thread = thread::Builder::new().name(format!("vcpu{index}"));
-            threads.push(
-                thread.spawn_scoped(scope, move || vcpu.run(devices, control, filter.as_ref()))?,
-            );
+            threads.push(thread.spawn_scoped(scope, move || vcpu.run(devices, control, filter))?);
             Ok(())
         });
-        let waited = started.and_then(|()| wait::until_ended(control.ended(), config.timeout));
+        let waited = started.and_then(|()| watch(control, config));
         control.stop_all();
         let results = threads.into_iter().map(|thread| {
             let panicked = |_| anyhow::anyhow!("a vCPU thread panicked");
@@ -91,4 +152,23 @@ fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<(
         });
         results.fold(waited, Result::and)
     })
+}
+
+/// Returns when a vCPU has ended or the turn is over. Meanwhile it wakes vCPUs to migrate.
+fn watch(control: &Control, config: &Config) -> Result<()> {
+    let started = Instant::now();
+    let earlier = config.turn.as_ref().map_or(Duration::ZERO, |t| t.earlier);
+    loop {
+        let left = |limit: Duration| limit.saturating_sub(started.elapsed());
+        let life = config.timeout.map(|all| left(all.saturating_sub(earlier)));
+        let turn = config.respawn_every.map(left);
+        if life == Some(Duration::ZERO) {
+            bail!(TimedOut(config.timeout.unwrap_or_default()));
+        }
+        let limit = [life, turn, config.migrate_every].into_iter().flatten();
+        if turn == Some(Duration::ZERO) || wait::until_ended(control.ended(), limit.min())? {
+            return Ok(());
+        }
+        control.interrupt_all();
+    }
 }

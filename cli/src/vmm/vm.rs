@@ -2,13 +2,16 @@
 
 //! Creates the VM: its memory, interrupt controllers and PMU.
 
+use std::fs::File;
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use vm_pmu::{Config, Host, VmPmu};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_pmu::{Host, VmPmu};
 
-use super::layout;
+use super::{Config, layout};
 use crate::channel::{MAX_PAYLOAD, mailbox};
 use crate::host;
 
@@ -16,6 +19,8 @@ use crate::host;
 pub struct Vm {
     /// The CPUID that KVM supports.
     pub cpuid: CpuId,
+    /// The MSRs that KVM wants saved.
+    pub saved_msrs: Vec<u32>,
     pub pmu: VmPmu,
     pub fd: VmFd,
     /// Declared after `fd`, so that it is unmapped after the VM has gone.
@@ -23,9 +28,10 @@ pub struct Vm {
 }
 
 impl Vm {
-    pub fn new(ram_size: u64, pmu: &Config) -> Result<Self> {
+    /// `memory` holds the guest's memory, if that is to outlive the process.
+    pub fn new(config: &Config, memory: Option<File>) -> Result<Self> {
         let kvm = host::open_kvm()?;
-        let memory = allocate(ram_size)?;
+        let memory = allocate(config.memory, memory)?;
         let fd = kvm.create_vm().context("cannot create a VM")?;
         fd.set_tss_address(layout::KVM_TSS)?;
         for (slot, region) in (0..).zip(memory.iter()) {
@@ -42,9 +48,13 @@ impl Vm {
         fd.create_irq_chip()
             .context("cannot create the interrupt controllers")?;
         let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        let pmu = VmPmu::new(&Host::probe(&kvm)?, &fd, &cpuid, pmu)?;
+        let mut pmu = config.pmu.config();
+        pmu.baseline = config.baseline.map(|pool| pool.features);
+        pmu.max_counters = config.baseline.map(|pool| pool.general_counters);
+        let pmu = VmPmu::new(&Host::probe(&kvm)?, &fd, &cpuid, &pmu)?;
         pmu.install_msr_filter(&fd)?;
         Ok(Self {
+            saved_msrs: kvm.get_msr_index_list()?.as_slice().to_vec(),
             cpuid,
             pmu,
             fd,
@@ -53,8 +63,8 @@ impl Vm {
     }
 }
 
-/// Maps RAM and the mailbox's buffer.
-pub fn allocate(ram_size: u64) -> Result<GuestMemoryMmap> {
+/// Maps RAM and the mailbox's buffer. In a `file`, each byte's offset is its guest address.
+pub fn allocate(ram_size: u64, file: Option<File>) -> Result<GuestMemoryMmap> {
     let mut ranges: Vec<_> = layout::ram(ram_size)
         .into_iter()
         .map(|range| {
@@ -66,7 +76,16 @@ pub fn allocate(ram_size: u64) -> Result<GuestMemoryMmap> {
         .chain([(GuestAddress(mailbox::BUFFER), MAX_PAYLOAD)])
         .collect();
     ranges.sort();
-    let memory = GuestMemoryMmap::from_ranges(&ranges).context("cannot map the guest's memory")?;
+    if let (Some(file), Some(&(start, len))) = (&file, ranges.last()) {
+        file.set_len(start.0 + len as u64)?;
+    }
+    let file = file.map(Arc::new);
+    let ranges = ranges.into_iter().map(|(start, len)| {
+        let offset = file.clone().map(|file| FileOffset::from_arc(file, start.0));
+        (start, len, offset)
+    });
+    let memory = GuestMemoryMmap::from_ranges_with_files(ranges);
+    let memory = memory.context("cannot map the guest's memory")?;
     for region in memory.iter() {
         // Huge pages spare the guest most of its faults. It also runs without them.
         // SAFETY: The range is a mapping of ours, and the advice changes no content.

@@ -4,12 +4,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::timerfd::TimerFd;
-
-use crate::exit::TimedOut;
 
 /// Notes whether its descriptor has become readable.
 struct Watch {
@@ -28,8 +26,8 @@ impl MutEventSubscriber for Watch {
     }
 }
 
-/// Sleeps until `ended` is signalled, or fails after `timeout`.
-pub fn until_ended(ended: &EventFd, timeout: Option<Duration>) -> Result<()> {
+/// Sleeps until `ended` is signalled, or for `timeout`, which is not zero. Returns whether it was.
+pub fn until_ended(ended: &EventFd, timeout: Option<Duration>) -> Result<bool> {
     let mut timer = TimerFd::new()?;
     if let Some(limit) = timeout {
         timer.reset(limit, None)?;
@@ -44,10 +42,10 @@ pub fn until_ended(ended: &EventFd, timeout: Option<Duration>) -> Result<()> {
     loop {
         manager.run()?;
         if manager.subscriber_mut(ended)?.ready {
-            return Ok(());
+            return Ok(true);
         }
         if manager.subscriber_mut(expired)?.ready {
-            bail!(TimedOut(timeout.unwrap_or_default()));
+            return Ok(false);
         }
     }
 }
@@ -59,9 +57,8 @@ mod tests {
     #[test]
     fn the_wait_ends_with_a_vcpu_or_the_time() {
         let ended = EventFd::new(0).unwrap();
-        let error = until_ended(&ended, Some(Duration::from_millis(1))).unwrap_err();
-        assert!(error.is::<TimedOut>());
+        assert!(!until_ended(&ended, Some(Duration::from_millis(1))).unwrap());
         ended.write(1).unwrap();
-        until_ended(&ended, None).unwrap();
+        assert!(until_ended(&ended, None).unwrap());
     }
 }

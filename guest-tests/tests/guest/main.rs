@@ -7,5 +7,6 @@ mod checks;
 mod command;
 mod hardware;
 mod hosts;
+mod migration;
 mod perf;
 mod quick_start;

@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Exact counts and records, while the PMU or the whole guest is saved and restored again and again.
+
+use std::fs;
+
+use serde_json::json;
+use vm_pmu_guest_tests::{Counts, Plan, Run, Suite, execution, scratch};
+
+const PERIOD: usize = 101;
+/// Between them, these take faults and signals, start programs and repeat string instructions.
+const EVENTFUL: [&str; 4] = ["count_faults", "count_signal", "count_fork", "count_rep"];
+
+static MIGRATING: Suite = Suite::new("migrating", |plan| {
+    let counted = EVENTFUL.iter().fold(cases(plan), |plan, name| {
+        plan.case(*name, format!("{STAT} -r 3 {name}"))
+    });
+    counted
+        .workloads(EVENTFUL)
+        .options(["--migrate-every", "50"])
+        .options(baseline())
+        .case("hidden", "perf stat -x ';' -e branches:u true")
+});
+static RESPAWNING: Suite = Suite::new("respawning", |plan| {
+    cases(plan).options(["--cpus", "2", "--respawn-every", "1500"])
+});
+
+const STAT: &str = "perf stat -x ';' -e instructions:u";
+
+fn cases(plan: Plan) -> Plan {
+    plan.options(["--counters", "exact"])
+        .workloads(["long_run"])
+        .case("count", format!("{STAT} long_run"))
+        // With a fixed period, records wait in the guest's buffer until its task is switched out.
+        .case(
+            "records",
+            format!("perf record -BN --no-bpf-event -e instructions:upp -c {PERIOD} long_run"),
+        )
+}
+
+/// The options for a pool of two hosts: one lacks a feature, and the other some counters.
+fn baseline() -> Vec<String> {
+    let dir = scratch("baseline");
+    let features = ["cycles", "instructions", "precise", "lbr", "branches"];
+    let host = |(general_counters, features): (u8, &[&str])| {
+        let source =
+            json!({"name": "exact", "general_counters": general_counters, "features": features});
+        let report = json!({"model": "spr", "counters": "clock", "sources": [source]});
+        let file = dir.join(format!("{general_counters}.json"));
+        fs::write(&file, report.to_string()).unwrap();
+        format!("--baseline={}", file.display())
+    };
+    [(8, &features[..4]), (5, &features)].map(host).into()
+}
+
+fn assert_exact(guest: &Suite, moves: &str) {
+    let counted = guest.passed("count").stat().count("instructions:u");
+    assert_eq!(counted, Counts::known("long_run").instructions);
+    assert!(guest.total(moves) > 0);
+    assert_eq!(guest.total("traces_lost"), 0);
+    guest.assert_clean_log();
+}
+
+fn assert_each_record_once(guest: &Suite) {
+    let samples = guest.passed("records").recording().samples();
+    let steps = execution("long_run", &[]);
+    let expected = steps.iter().skip(PERIOD - 1).step_by(PERIOD);
+    assert_eq!(
+        Vec::from_iter(samples.iter().map(|sample| sample.ip)),
+        Vec::from_iter(expected.map(|step| step.ip))
+    );
+    assert_eq!(guest.total("dropped"), 0);
+}
+
+#[test]
+fn counts_stay_exact_in_new_pmus() {
+    assert_exact(&MIGRATING, "migrations");
+    for name in EVENTFUL {
+        let counted = MIGRATING.passed(name).stat().count("instructions:u");
+        assert_eq!(counted, Counts::known(name).instructions, "{name}");
+    }
+}
+
+#[test]
+fn counts_stay_exact_in_new_processes() {
+    assert_exact(&RESPAWNING, "respawns");
+}
+
+#[test]
+fn no_record_is_lost_or_doubled_in_new_pmus() {
+    assert_each_record_once(&MIGRATING);
+}
+
+#[test]
+fn no_record_is_lost_or_doubled_in_new_processes() {
+    assert_each_record_once(&RESPAWNING);
+}
+
+#[test]
+fn the_guest_sees_only_what_the_whole_pool_has() {
+    let stat = MIGRATING.passed("hidden").stat();
+    assert_eq!(stat.lines("branches:u")[0].value, "<not supported>");
+    let log = MIGRATING.dmesg();
+    let line = log.lines().find(|line| line.contains("generic registers:"));
+    assert!(line.unwrap().ends_with(" 5"), "{line:?}");
+}
+
+#[test]
+fn a_baseline_that_is_no_report_is_refused_before_the_boot() {
+    let output = Run::new("bad-baseline")
+        .args(["run", "--baseline", "/dev/null", "true"])
+        .output();
+    assert_eq!(output.status, 125, "{output}");
+    assert!(output.stderr_text().contains("probe --json"), "{output}");
+}
