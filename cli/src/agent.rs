@@ -169,6 +169,11 @@ fn load_kvm(modules: &[PathBuf]) -> Result<()> {
     }
     // Polling in an idle vCPU would burn the real host's time.
     fs::write("/sys/module/kvm/parameters/halt_poll_ns", "0").context("the kernel lacks KVM")?;
+    // A guest in shared memory would otherwise fault it in by small pages after each respawn.
+    let _ = fs::write(
+        "/sys/kernel/mm/transparent_hugepage/shmem_enabled",
+        "advise",
+    );
     chown("/dev/kvm", None, Some(KVM_GROUP))?;
     Ok(fs::set_permissions(
         "/dev/kvm",

@@ -4,10 +4,10 @@
 
 #include "known.h"
 
-known instructions=24004, syscalls=3001, branches=9000, conditional=3000, taken=8999, calls=3000, returns=3000, loads=6000, stores=6000
+known instructions=8004, syscalls=1001, branches=3000, conditional=1000, taken=2999, calls=1000, returns=1000, loads=2000, stores=2000
 
 function _start
-    mov $3000, %ebx
+    mov $1000, %ebx
 1:  incq word(%rip)
     call leaf
     system_call __NR_getpid

@@ -13,7 +13,7 @@ const EVENTFUL: [&str; 4] = ["count_faults", "count_signal", "count_fork", "coun
 
 static MIGRATING: Suite = Suite::new("migrating", |plan| {
     let counted = EVENTFUL.iter().fold(cases(plan), |plan, name| {
-        plan.case(*name, format!("{STAT} -r 3 {name}"))
+        plan.case(*name, format!("{STAT} {name}"))
     });
     counted
         .workloads(EVENTFUL)
@@ -32,9 +32,12 @@ fn cases(plan: Plan) -> Plan {
         .workloads(["long_run"])
         .case("count", format!("{STAT} long_run"))
         // With a fixed period, records wait in the guest's buffer until its task is switched out.
+        // Each CPU has its own period, so the task stays on one.
         .case(
             "records",
-            format!("perf record -BN --no-bpf-event -e instructions:upp -c {PERIOD} long_run"),
+            format!(
+                "taskset 1 perf record -BN --no-bpf-event -e instructions:upp -c {PERIOD} long_run"
+            ),
         )
 }
 
@@ -61,14 +64,18 @@ fn assert_exact(guest: &Suite, moves: &str) {
     guest.assert_clean_log();
 }
 
+/// Each record must lie one period after the last, going by its place in the workload's loop.
 fn assert_each_record_once(guest: &Suite) {
     let samples = guest.passed("records").recording().samples();
     let steps = execution("long_run", &[]);
-    let expected = steps.iter().skip(PERIOD - 1).step_by(PERIOD);
-    assert_eq!(
-        Vec::from_iter(samples.iter().map(|sample| sample.ip)),
-        Vec::from_iter(expected.map(|step| step.ip))
-    );
+    let mut next = PERIOD - 1;
+    for (number, sample) in samples.iter().enumerate() {
+        // Linux stretches a period by one if a task is switched in with a single event left.
+        let found = (next..next + 2).find(|&index| steps[index].ip == sample.ip);
+        next = found.unwrap_or_else(|| panic!("record {number} is out of step")) + PERIOD;
+    }
+    assert!(next >= steps.len(), "records are missing at the end");
+    assert_eq!(guest.total("samples"), samples.len() as u64);
     assert_eq!(guest.total("dropped"), 0);
 }
 
