@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::channel::mailbox::Mailbox;
 use crate::channel::{Encoder, Kind, MAX_PAYLOAD, Sink, Stream, files};
-use crate::exit;
+use crate::{exit, selftest};
 
 /// The name under which the kernel starts the agent.
 pub const INIT: &str = "/init";
@@ -46,6 +46,8 @@ pub enum Role {
     Guest,
     /// The emulated host, with the kernel modules that make up KVM, in loading order.
     EmulatedHost { modules: Vec<PathBuf> },
+    /// The guest test image, under any VMM. It has no command.
+    Selftest,
 }
 
 /// What the agent is to do.
@@ -82,7 +84,7 @@ impl Job {
     /// The two differ, so that a file copied from one never lands in the other.
     fn working_folder(&self) -> &'static Path {
         Path::new(match self.role {
-            Role::Guest => "/run/vm-pmu/guest",
+            Role::Guest | Role::Selftest => "/run/vm-pmu/guest",
             Role::EmulatedHost { .. } => "/run/vm-pmu/host",
         })
     }
@@ -111,6 +113,7 @@ fn serve() -> Result<()> {
     set_up(&job)?;
     let sink: &mut dyn Sink = match &job.role {
         Role::Guest => Box::leak(Box::new(Mailbox::open()?)),
+        Role::Selftest => return selftest::guest::main(),
         Role::EmulatedHost { modules } => {
             load_kvm(modules)?;
             // Closing the port could drop messages that are still queued.

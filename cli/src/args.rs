@@ -8,12 +8,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::TypedValueParser;
 use clap::{Args, Parser};
 
 use crate::assets::Assets;
 use crate::host::HostArgs;
 use crate::pmu::PmuOptions;
 use crate::probe::ProbeArgs;
+use crate::selftest::guest::case_name;
 
 /// One mebibyte.
 pub const MIB: u64 = 1 << 20;
@@ -33,6 +35,11 @@ pub enum Subcommand {
     /// Boot a guest, run CMD in it and exit with its status
     #[command(after_help = STATUS_HELP)]
     Run(RunArgs),
+    /// Write the guest test image, for another VMM to boot
+    Image(ImageArgs),
+    /// Boot the guest test image here and print its results as TAP
+    #[command(after_help = SELFTEST_HELP)]
+    Selftest(SelftestArgs),
     /// Run CMD in the emulated host, which has /dev/kvm and vm-pmu
     ///
     /// CMD runs as root. `su user -c CMD` runs it as an ordinary user in group kvm.
@@ -46,9 +53,20 @@ pub enum Subcommand {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Run the emulated host's QEMU here, for instance on what `image` wrote
+    Qemu {
+        #[command(flatten)]
+        assets: Assets,
+        /// Arguments for QEMU
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// The half of `run` that runs in the emulated host
     #[command(hide = true)]
     Boot { config: String },
+    /// The same for `selftest`
+    #[command(hide = true)]
+    BootSelftest { plan: String },
 }
 
 const STATUS_HELP: &str = "The exit status is CMD's, or 124 after a timeout, 125 if vm-pmu or the \
@@ -82,6 +100,46 @@ pub struct RunArgs {
     pub machine: MachineArgs,
 }
 
+const SELFTEST_HELP: &str = "The exit status is 0, or 1 if a case failed, 124 after a timeout and \
+    125 if vm-pmu or the machine failed.";
+
+#[derive(Debug, Args)]
+pub struct ImageArgs {
+    /// The folder for vmlinux, bzImage and initramfs.cpio
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub assets: Assets,
+}
+
+#[derive(Debug, Args)]
+pub struct SelftestArgs {
+    #[command(flatten)]
+    pub pmu: PmuOptions,
+    /// Run only these cases (repeatable, or separated by commas)
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = case_name)]
+    pub case: Vec<&'static str>,
+    /// Also write the results to FILE, as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    /// Number of CPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = cpus())]
+    pub cpus: u8,
+    /// Stop the guest this long after it starts to boot
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_timeout)]
+    pub timeout: Duration,
+    /// Add to the kernel's command line (repeatable)
+    #[arg(long, value_name = "ARGS")]
+    pub append: Vec<String>,
+    /// Show the kernel's console on standard error
+    #[arg(long)]
+    pub console: bool,
+    #[command(flatten)]
+    pub host: HostArgs,
+    #[command(flatten)]
+    pub assets: Assets,
+}
+
 /// What `run` and `emulate` have in common.
 #[derive(Debug, Args)]
 pub struct MachineArgs {
@@ -92,8 +150,7 @@ pub struct MachineArgs {
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Number of CPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = cpus())]
     pub cpus: u8,
     /// Memory, such as 512M or 2G [default: room for the files, plus 512M (run) or 2G (emulate)]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
@@ -133,6 +190,10 @@ impl MachineArgs {
 /// the files at once, and lets the files fill half of what the archive leaves.
 pub fn least_memory(image: u64) -> u64 {
     (3 * image + 160 * MIB).next_multiple_of(2 * MIB)
+}
+
+fn cpus() -> impl TypedValueParser<Value = u8> {
+    clap::value_parser!(u8).range(1..=64)
 }
 
 fn parse_memory(text: &str) -> Result<u64> {

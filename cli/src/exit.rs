@@ -43,10 +43,26 @@ impl fmt::Display for OutputClosed {
 
 impl std::error::Error for OutputClosed {}
 
+/// This program, run in the emulated host, ended with this status.
+#[derive(Debug)]
+pub struct Relayed(pub u8);
+
+impl fmt::Display for Relayed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the VMM ended with status {}", self.0)
+    }
+}
+
+impl std::error::Error for Relayed {}
+
 /// Prints `error` and returns the exit status for it.
 pub fn report(error: &anyhow::Error) -> u8 {
     if error.is::<OutputClosed>() {
         return signalled(libc::SIGPIPE);
+    }
+    // It has said why, unless a signal ended it.
+    if let Some(&Relayed(status @ ..128)) = error.downcast_ref() {
+        return status;
     }
     eprintln!("vm-pmu: {error:#}");
     if error.is::<TimedOut>() {

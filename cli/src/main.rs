@@ -15,6 +15,7 @@ mod kernel_args;
 mod pmu;
 mod probe;
 mod run;
+mod selftest;
 mod vmm;
 
 use std::io::Write;
@@ -44,10 +45,17 @@ fn dispatch(cli: Cli) -> Result<u8> {
     match cli.subcommand {
         Subcommand::Probe(args) => probe::probe(&args),
         Subcommand::Run(args) => run::run(args),
+        Subcommand::Image(args) => selftest::image(&args),
+        Subcommand::Selftest(args) => selftest::selftest(args),
+        Subcommand::BootSelftest { plan } => selftest::boot(&plan),
         Subcommand::Emulate(args) => emulated::emulate(&args),
         Subcommand::Perf { assets, args } => {
             let error = assets.perf()?.command().args(args).exec();
             Err(error).context("cannot start perf")
+        }
+        Subcommand::Qemu { assets, args } => {
+            let error = emulated::qemu_command(&assets.qemu()?).args(args).exec();
+            Err(error).context("cannot start QEMU")
         }
         Subcommand::Boot { config } => run::boot(&config),
     }

@@ -38,6 +38,7 @@ pub struct Package {
     name: &'static str,
     backported: bool,
     kernel: bool,
+    release: Option<&'static str>,
 }
 
 impl Package {
@@ -47,6 +48,7 @@ impl Package {
             name,
             backported: false,
             kernel: false,
+            release: None,
         }
     }
 
@@ -62,6 +64,14 @@ impl Package {
     pub const fn kernel(self) -> Self {
         Self {
             kernel: true,
+            ..self
+        }
+    }
+
+    /// Marks a package that is wanted as one release has it.
+    pub const fn only_in(self, release: &'static str) -> Self {
+        Self {
+            release: Some(release),
             ..self
         }
     }
@@ -84,6 +94,8 @@ impl Package {
         }
         let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
         let release = debian_release(&os_release).context("only on Debian can it be fetched")?;
+        let wanted = self.release.unwrap_or(release);
+        ensure!(wanted == release, "only Debian {wanted} has it");
         let cache = Cache::locate()?;
         cache.entry(&self.entry_name(), |root| {
             log::info!("fetching {} into {}", self.name, cache.path("").display());

@@ -20,6 +20,12 @@ pub use self::tool::{Program, output_of};
 
 const KERNEL: Package = Package::backported("linux-image-cloud-amd64").kernel();
 
+/// Debian 12's own kernel, and what `--kernel` calls it.
+const OLD_KERNEL: Package = Package::new("linux-image-cloud-amd64")
+    .kernel()
+    .only_in("bookworm");
+const OLD_KERNEL_NAME: &str = "debian-6.1";
+
 const PERF: Tool = Tool {
     name: "perf",
     least_version: Some((6, 12)),
@@ -39,7 +45,7 @@ const QEMU: Tool = Tool {
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Parts (on Debian, fetched into $VM_PMU_CACHE when lacking)")]
 pub struct Assets {
-    /// The guest's kernel, a bzImage or vmlinux
+    /// The guest's kernel, a bzImage or vmlinux, or debian-6.1 to fetch that one
     #[arg(long, value_name = "FILE", env = "VM_PMU_KERNEL")]
     kernel: Option<PathBuf>,
     /// The guest's perf
@@ -57,9 +63,20 @@ pub struct Assets {
 }
 
 impl Assets {
+    /// The guest's kernel, as it was named or fetched.
+    pub fn kernel_image(&self) -> Result<PathBuf> {
+        match &self.kernel {
+            Some(name) if name.as_os_str() == OLD_KERNEL_NAME => OLD_KERNEL
+                .fetch()
+                .and_then(|root| kernel::image_in(&root))
+                .with_context(|| format!("cannot get {OLD_KERNEL_NAME}")),
+            named => kernel_image(named, "--kernel"),
+        }
+    }
+
     /// The guest's kernel, as an uncompressed vmlinux.
     pub fn guest_kernel(&self) -> Result<PathBuf> {
-        kernel::vmlinux(&kernel_image(&self.kernel, "--kernel")?)
+        kernel::vmlinux(&self.kernel_image()?)
     }
 
     /// The emulated host's kernel.

@@ -13,11 +13,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use self::qemu::Machine;
+pub use self::qemu::qemu_command;
 use crate::agent::{Job, Role};
 use crate::args::{MIB, MachineArgs, least_memory};
 use crate::assets::Assets;
 use crate::channel::{Decoder, Kind, Receiver, Sink};
 use crate::image::{self, Image};
+use crate::vmm;
 
 /// Where `emulate` has the guest's kernel.
 const GUEST_KERNEL: &str = "/boot/vmlinux";
@@ -98,6 +100,16 @@ impl<'a> Rerun<'a> {
         self.cpus = cpus.min(cores.try_into().unwrap_or(u8::MAX));
         self.guest_memory = memory;
         self.timeout = timeout.map(|timeout| timeout + EXTRA_TIME);
+    }
+
+    /// Makes room for a guest and brings its files, whose paths in `guest` become the copies'.
+    pub fn bring_guest(&mut self, guest: &mut vmm::Config) -> Result<()> {
+        self.make_room(guest.cpus, guest.memory, guest.timeout);
+        let boot_files = [&mut guest.kernel, &mut guest.initramfs];
+        for file in boot_files.into_iter().chain(guest.pmu.files_mut()) {
+            *file = self.bring(file)?;
+        }
+        Ok(())
     }
 
     /// Brings a file along, and returns its path inside.

@@ -90,12 +90,7 @@ impl Machine {
         let mut append = vec![format!("tsc_early_khz={}", tsc_khz())];
         append.extend_from_slice(&self.append);
 
-        let mut command = self.qemu.command();
-        if let Some(root) = &self.qemu.root {
-            for firmware in ["usr/share/qemu", "usr/share/seabios"] {
-                command.arg("-L").arg(root.join(firmware));
-            }
-        }
+        let mut command = qemu_command(&self.qemu);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-machine", "pc,smm=off"])
@@ -125,6 +120,17 @@ impl Machine {
         unsafe { command.pre_exec(die_with_parent) };
         command
     }
+}
+
+/// A command that runs `qemu` with the firmware that was fetched beside it.
+pub fn qemu_command(qemu: &Program) -> Command {
+    let mut command = qemu.command();
+    if let Some(root) = &qemu.root {
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            command.arg("-L").arg(root.join(firmware));
+        }
+    }
+    command
 }
 
 /// Measures the TSC's rate. QEMU passes this machine's TSC through, and the kernel's own

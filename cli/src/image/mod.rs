@@ -42,15 +42,25 @@ pub struct Image {
 }
 
 impl Image {
-    /// An image with the agent, BusyBox, and the users `root` and `user`.
-    pub fn new(assets: &Assets) -> Result<Self> {
+    /// An image with the agent alone.
+    pub fn bare() -> Result<Self> {
         let mut image = Self::default();
-        // The host's libraries expect the host's layout, and its index of them.
+        // The host's libraries expect the host's layout.
         for dir in ["/bin", "/sbin", "/lib", "/lib64"] {
             if Path::new(dir).is_symlink() {
                 image.mirror_links(Path::new(dir));
             }
         }
+        let path = env::current_exe().context("cannot find this executable")?;
+        image.add_program(VM_PMU, &Program { path, root: None })?;
+        image.tree.insert(agent::INIT, Node::Link(VM_PMU.into()));
+        image.tree.insert("/tmp", Node::Folder);
+        Ok(image)
+    }
+
+    /// An image with the agent, BusyBox, and the users `root` and `user`.
+    pub fn new(assets: &Assets) -> Result<Self> {
+        let mut image = Self::bare()?;
         if Path::new("/etc/ld.so.cache").exists() {
             image.add_file("/etc/ld.so.cache", "/etc/ld.so.cache");
         }
@@ -63,13 +73,8 @@ impl Image {
             }
         }
         image.add_program(BUSYBOX, &busybox)?;
-        let path = env::current_exe().context("cannot find this executable")?;
-        image.add_program(VM_PMU, &Program { path, root: None })?;
-        image.tree.insert(agent::INIT, Node::Link(VM_PMU.into()));
 
-        for dir in ["/root", "/tmp"] {
-            image.tree.insert(dir, Node::Folder);
-        }
+        image.tree.insert("/root", Node::Folder);
         let users = "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n";
         let groups = format!("root:x:0:\nkvm:x:{}:user\nuser:x:1000:\n", agent::KVM_GROUP);
         let hosts = "127.0.0.1 localhost vm-pmu\n";

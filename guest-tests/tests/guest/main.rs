@@ -10,3 +10,4 @@ mod hosts;
 mod migration;
 mod perf;
 mod quick_start;
+mod selftest;
