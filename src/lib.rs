@@ -25,5 +25,6 @@ pub use device::{Feature, Features, StateError, UnknownName};
 pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};
 pub use kvm::{Syscall, Thread};
 pub use source::hardware::{EventPolicy, EventPolicyError};
+pub use source::perf::file::ReplayError;
 pub use spec::model::Model;
 pub use stats::{Exits, Faults, Stats};

@@ -71,6 +71,12 @@ totals! {
         pmis: u64,
         /// Samples that the guest asked for and did not get.
         dropped: u64,
+        /// Samples that came from the host's records, or from a recording.
+        records: u64,
+        /// Records that the host's kernel lost.
+        records_lost: u64,
+        /// Records that were kept from the guest, as they may have been the host's own.
+        records_withheld: u64,
         /// Instructions that the tracer followed.
         instructions_traced: u64,
         /// Times that the tracer looked ahead, and sent the vCPU to the end of its forecast.

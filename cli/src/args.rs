@@ -89,7 +89,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "MS", value_parser = parse_interval)]
     pub migrate_every: Option<Duration>,
     /// Save the whole guest and restore it in a new process and VM, this often
-    #[arg(long, value_name = "MS", value_parser = parse_interval)]
+    #[arg(long, value_name = "MS", value_parser = parse_interval, conflicts_with = "replay")]
     pub respawn_every: Option<Duration>,
     /// Run the vCPU threads without their seccomp filter
     #[arg(long)]

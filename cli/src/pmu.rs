@@ -26,6 +26,12 @@ pub struct PmuOptions {
     /// Trace the guest without interpreting ahead of it
     #[arg(long)]
     pub no_look_ahead: bool,
+    /// Give the guest the samples of this perf.data in place of its own: in time order, once
+    #[arg(long, value_name = "FILE")]
+    pub replay: Option<PathBuf>,
+    /// Take no sample from the host's own records
+    #[arg(long)]
+    pub no_host_records: bool,
     /// Catch RDPMC even while the guest has no event open
     #[arg(long)]
     pub hold_rdpmc_trap: bool,
@@ -35,7 +41,7 @@ impl PmuOptions {
     /// The input files that the options name. Each is copied into the emulated host, and its path
     /// here is replaced with the copy's.
     pub fn files_mut(&mut self) -> Vec<&mut PathBuf> {
-        Vec::new()
+        self.replay.iter_mut().collect()
     }
 
     /// The library's configuration, on the host where this process runs.
@@ -45,6 +51,8 @@ impl PmuOptions {
         config.counters = self.counters;
         config.events = self.events.clone();
         config.look_ahead = !self.no_look_ahead;
+        config.replay = self.replay.clone();
+        config.host_records = !self.no_host_records;
         config.hold_rdpmc_trap = self.hold_rdpmc_trap;
         config
     }

@@ -60,6 +60,7 @@ pub fn run(args: RunArgs) -> Result<u8> {
             vmm::run(config, &mut receiver)?
         }
         Host::Emulated => {
+            config.pmu.config().check()?;
             let mut rerun = Rerun::new(&machine.assets)?;
             rerun.make_room(config.cpus, config.memory, config.timeout);
             let boot_files: [&mut PathBuf; 2] = [&mut config.kernel, &mut config.initramfs];

@@ -15,6 +15,7 @@ pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
 pub use crate::source::fuzz::tracer;
+pub use crate::source::records::fuzz::recording;
 pub use crate::trace::fuzz::interpreter;
 
 #[cfg(test)]

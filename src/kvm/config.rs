@@ -3,6 +3,7 @@
 //! The embedder's choices.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::device::{Features, UnknownName};
@@ -59,6 +60,14 @@ pub struct Config {
     pub counters: Option<Counters>,
     /// The events that the guest may count with [`Counters::Hardware`].
     pub events: EventPolicy,
+    /// Take samples from the host's own records, where the probe has seen them come out right.
+    ///
+    /// They are what gives a guest cache levels, latencies and mispredictions.
+    pub host_records: bool,
+    /// A `perf.data` file of at most 256 MiB, whose samples the guest gets in place of its own.
+    ///
+    /// They come in time order, once. [`VmPmu::new`](crate::VmPmu::new) reads the whole file.
+    pub replay: Option<PathBuf>,
     /// Offer at most these features, so that the guest can move to every host of a pool.
     pub baseline: Option<Features>,
     /// Offer at most this many general counters, for the same reason.
@@ -81,6 +90,8 @@ impl Default for Config {
             model: None,
             counters: None,
             events: EventPolicy::default(),
+            host_records: true,
+            replay: None,
             baseline: None,
             max_counters: None,
             kick_signal: libc::SIGRTMIN() + 1,

@@ -3,9 +3,11 @@
 //! Failures of the host and of the configuration. A guest's mistake is never one.
 
 use std::io;
+use std::path::PathBuf;
 
 use super::Counters;
 use crate::device::StateError;
+use crate::source::perf::file::ReplayError;
 
 /// Why a PMU cannot be built, or cannot go on.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +39,15 @@ pub enum Error {
         counters: Counters,
         /// Why not.
         reason: String,
+    },
+    /// [`Config::replay`](super::Config::replay) names a file that cannot be replayed.
+    #[error("cannot replay {}", path.display())]
+    #[non_exhaustive]
+    Replay {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: ReplayError,
     },
     /// The VM hides its registers from the VMM.
     #[error("confidential VMs (SEV, SEV-ES, SEV-SNP, TDX) cannot have a userspace PMU")]

@@ -9,6 +9,7 @@ use std::time::Duration;
 use kvm_bindings::CpuId;
 use kvm_ioctls::Kvm;
 
+use super::records::{Findings, Supply};
 use super::trial::Trial;
 use super::vm::leaves_of;
 use super::{Config, Counters, Error};
@@ -24,6 +25,7 @@ pub struct Host {
     pub(super) trap_cost: Duration,
     clock_event: Result<(), String>,
     pmu: Result<Arc<HostPmu>, Unusable>,
+    records: Findings,
 }
 
 /// What a guest gets from a [`Host`], under one [`Config`].
@@ -53,10 +55,12 @@ impl Host {
     pub fn probe(kvm: &Kvm) -> Result<Self, Error> {
         let mut trial = Trial::new(kvm)?;
         trial.check_rdpmc()?;
+        let pmu = probe_pmu(kvm).map(Arc::new);
         Ok(Self {
             trap_cost: trial.time_msr_trap()?,
             clock_event: Pacer::open_event(0).map(drop).map_err(|e| e.to_string()),
-            pmu: probe_pmu(kvm).map(Arc::new),
+            records: Findings::probe(kvm, pmu.as_deref().ok())?,
+            pmu,
         })
     }
 
@@ -86,12 +90,18 @@ impl Host {
         Ok(self.plan(cpuid, config)?.1)
     }
 
-    pub(super) fn plan(&self, cpuid: &CpuId, config: &Config) -> Result<(Profile, Offer), Error> {
+    pub(super) fn plan(
+        &self,
+        cpuid: &CpuId,
+        config: &Config,
+    ) -> Result<(Profile, Offer, Supply), Error> {
         let identity = (config.model.map(Model::identity))
             .or_else(|| identity_of(&leaves_of(cpuid)))
             .ok_or(Error::Cpuid("names neither Intel nor AMD, so name a model"))?;
         let counters = config.counters.unwrap_or_else(|| self.best_counters());
-        let backed = self.backing(counters, identity, config)?;
+        let mut backed = self.backing(counters, identity, config)?;
+        let (mut supply, notes) = self.records.supply(counters, config)?;
+        backed.features = backed.features.union(supply.features());
         let pinned = Backing {
             features: backed
                 .features
@@ -101,6 +111,10 @@ impl Host {
                 .min(config.max_counters.unwrap_or(u8::MAX)),
         };
         let profile = Profile::new(identity, pinned);
+        let native = self
+            .pmu()
+            .is_ok_and(|pmu| pmu.machine.shares_codes_with(identity));
+        supply.fit(profile.features(), native);
         let reason = |feature| {
             if !profile.supported().contains(feature) {
                 "this model does not have it"
@@ -117,7 +131,7 @@ impl Host {
         let missing = Feature::ALL
             .iter()
             .filter(|f| !profile.features().contains(**f));
-        let offer = Offer {
+        let mut offer = Offer {
             counters,
             model: profile.model(),
             general_counters: profile.general_counters(),
@@ -128,7 +142,8 @@ impl Host {
             unhidden: profile.unhidden(),
             notes: self.notes(counters, identity, config)?,
         };
-        Ok((profile, offer))
+        offer.notes.extend(notes);
+        Ok((profile, offer, supply))
     }
 
     fn backing(

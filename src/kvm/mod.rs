@@ -13,6 +13,7 @@ mod host;
 mod msr;
 mod pmi;
 mod rdpmc;
+mod records;
 mod state;
 mod syscalls;
 mod trial;

@@ -25,7 +25,7 @@ const GDT: u64 = 0x4000;
 const IDT: u64 = 0x5000;
 const STACK: u64 = 0x7000;
 const GP_HANDLER: u64 = 0x8000;
-const CODE: u64 = 0x9000;
+pub(super) const CODE: u64 = 0x9000;
 
 const CODE_SELECTOR: u16 = 8;
 const GLOBAL_STATUS: u32 = 0x38e;
@@ -135,28 +135,32 @@ impl Trial {
 
     /// A vCPU that stands in ring 3, before a loop of `turns` turns. See [`lap`](Self::lap).
     pub(super) fn looping(kvm: &Kvm, turns: u32) -> Result<Self, Error> {
-        let trial = Self::new(kvm)?;
         // 1: mov %edx, %ecx; 2: dec %ecx; jnz 2b; out %al, $0x80; jmp 1b
         let code = [0x89, 0xd1, 0xff, 0xc9, 0x75, 0xfc, 0xe6, 0x80, 0xeb, 0xf6];
-        trial.write(CODE, &code)?;
+        let regs = kvm_regs {
+            rdx: turns.into(),
+            ..kvm_regs::default()
+        };
+        Self::in_ring_3(kvm, &code, regs)
+    }
+
+    /// A vCPU that stands in ring 3, at the start of `code`.
+    pub(super) fn in_ring_3(kvm: &Kvm, code: &[u8], mut regs: kvm_regs) -> Result<Self, Error> {
+        let trial = Self::new(kvm)?;
+        trial.write(CODE, code)?;
         let vcpu = &trial.vcpu;
         let mut sregs = vcpu.get_sregs().action("read the probe's registers")?;
         for segment in [&mut sregs.cs, &mut sregs.ss] {
             (segment.selector, segment.dpl) = (segment.selector | 3, 3);
         }
-        let regs = kvm_regs {
-            rip: CODE,
-            rdx: turns.into(),
-            // Ring 3 may use I/O ports.
-            rflags: 0x3002,
-            ..kvm_regs::default()
-        };
+        // Ring 3 may use I/O ports.
+        (regs.rip, regs.rflags) = (CODE, 0x3002);
         let set = vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs));
         set.action("set the probe's registers")?;
         Ok(trial)
     }
 
-    /// Runs the loop of [`looping`](Self::looping) once more.
+    /// Runs a vCPU in ring 3 up to its next OUT.
     pub(super) fn lap(&mut self) -> Result<(), Error> {
         let ended = self.run(|exit| matches!(exit, VcpuExit::IoOut(..)))?;
         ended.then_some(()).ok_or(Error::Unsupported {

@@ -15,6 +15,7 @@ use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, Vc
 use vm_memory::GuestAddressSpace;
 
 use super::error::{Action, Error};
+use super::records::Supply;
 use super::{Config, Counters, Host, Offer, VcpuPmu, doorbell};
 use crate::device::{CpuidLeaf, Feature, Profile};
 use crate::source::clock::Clock;
@@ -30,6 +31,7 @@ pub(super) struct Shared {
     pub(super) profile: Profile,
     host: Host,
     pub(super) offer: Offer,
+    supply: Supply,
 }
 
 impl Shared {
@@ -41,6 +43,7 @@ impl Shared {
     /// Opens the source for the thread that `kick` names.
     pub(super) fn driver(&self, kick: Kick, tsc_khz: u32) -> Result<Box<dyn Driver>, Error> {
         let look_ahead = self.config.look_ahead;
+        let feed = self.supply.feed(kick);
         Ok(match self.offer.counters {
             Counters::Hardware => {
                 let (pmu, events) = (self.host.pmu()?.clone(), self.config.events.clone());
@@ -48,6 +51,7 @@ impl Shared {
                 Box::new(Paced::new(
                     counts.action("start the hardware source")?,
                     look_ahead,
+                    feed,
                 ))
             }
             Counters::Clock => {
@@ -55,9 +59,10 @@ impl Shared {
                 Box::new(Paced::new(
                     clock.action("start the clock source")?,
                     look_ahead,
+                    feed,
                 ))
             }
-            Counters::Exact => Box::new(Exact::new(look_ahead)),
+            Counters::Exact => Box::new(Exact::new(look_ahead, feed)),
         })
     }
 }
@@ -71,7 +76,7 @@ impl VmPmu {
     ///
     /// `cpuid` is the guest's, without the PMU. Only its identity is read.
     pub fn new(host: &Host, vm: &VmFd, cpuid: &CpuId, config: &Config) -> Result<Self, Error> {
-        let (profile, offer) = host.plan(cpuid, config)?;
+        let (profile, offer, supply) = host.plan(cpuid, config)?;
         super::confidential::refuse(vm)?;
         disable_kvm_pmu(vm)?;
         doorbell::install_handler(config.kick_signal).action("handle the kick signal")?;
@@ -85,6 +90,7 @@ impl VmPmu {
             host: host.clone(),
             profile,
             offer,
+            supply,
         })))
     }
 

@@ -9,6 +9,7 @@
 use std::time::{Duration, Instant};
 
 use super::driver::TRACE_TIMEOUT;
+use super::records::Feed;
 use super::{Driver, Stop, sample_of};
 use crate::device::{Backing, Device, Feature, Program, Source};
 use crate::guest::Vcpu;
@@ -102,6 +103,7 @@ impl Source for Totals {
 /// The `exact` source of one vCPU.
 pub(crate) struct Exact {
     totals: Totals,
+    feed: Feed,
     tracer: Tracer,
     /// When interrupts were last open, and the stops since.
     opened: Instant,
@@ -112,10 +114,11 @@ pub(crate) struct Exact {
 }
 
 impl Exact {
-    pub(crate) fn new(look_ahead: bool) -> Self {
+    pub(crate) fn new(look_ahead: bool, feed: Feed) -> Self {
         let now = Instant::now();
         Self {
             totals: Totals::default(),
+            feed,
             tracer: Tracer::new(look_ahead),
             opened: now,
             stops: 0,
@@ -153,6 +156,7 @@ impl Exact {
             return Some(false);
         };
         device.sync(&mut self.totals);
+        self.feed.serve_all(vcpu, device, &mut self.totals);
         let sample = sample_of(&step, device.due(), vcpu, device);
         device.overflow(sample.counters, Some(&sample), vcpu, &mut self.totals);
         Some(true)
@@ -248,6 +252,7 @@ impl Driver for Exact {
 
     fn take_stats(&mut self) -> Stats {
         self.stats += self.tracer.take_stats();
+        self.stats += self.feed.take_stats();
         std::mem::take(&mut self.stats)
     }
 }

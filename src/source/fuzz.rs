@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::TRACE_TIMEOUT;
 use super::exact::{self, Exact};
+use super::records::Feed;
 use super::{Counting, Driver, Paced, Stop};
 use crate::device::fuzz::spy_on_buffer;
 use crate::device::{Device, Profile, Program, Source};
@@ -138,8 +139,8 @@ pub fn tracer(data: &[u8]) -> u64 {
         vcpu: idle_program(),
         device: Device::new(Profile::new(model.identity(), exact::backing())),
         driver: match input.bool() {
-            true => Box::new(Exact::new(look_ahead)),
-            false => Box::new(Paced::new(Ticks(0), look_ahead)),
+            true => Box::new(Exact::new(look_ahead, Feed::default())),
+            false => Box::new(Paced::new(Ticks(0), look_ahead, Feed::default())),
         },
         watch: Watch::default(),
         now: Instant::now() + Duration::from_secs(1),

@@ -12,6 +12,7 @@ pub(crate) mod hardware;
 mod hunt;
 mod paced;
 pub(crate) mod perf;
+pub(crate) mod records;
 mod timer;
 
 pub(crate) use driver::{Driver, Stop, Unbound, sample_of};

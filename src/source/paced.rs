@@ -8,12 +8,16 @@ use std::time::{Duration, Instant};
 use super::driver::TRACE_TIMEOUT;
 use super::floor::Floor;
 use super::hunt::{Hunt, Lead};
+use super::records::{Feed, Outcome};
 use super::{Driver, Stop, sample_of};
 use crate::device::{Device, Source};
 use crate::guest::Vcpu;
 use crate::sample::{CounterSet, Ring};
 use crate::stats::Stats;
 use crate::trace::{Plan, Resumed, Step, Stuck, Tracer, Watch};
+
+/// The time between a source's kicks while a record, which brings its own, is awaited.
+const WAITING: Duration = Duration::from_millis(1);
 
 /// A source that kicks the vCPU when a counter overflows.
 pub(crate) trait Counting: Source + Send {
@@ -49,6 +53,7 @@ struct Trace {
 /// Turns a [`Counting`] source's kicks into samples.
 pub(crate) struct Paced<C> {
     counts: C,
+    feed: Feed,
     tracer: Tracer,
     trace: Option<Trace>,
     floor: Floor,
@@ -58,9 +63,10 @@ pub(crate) struct Paced<C> {
 }
 
 impl<C: Counting> Paced<C> {
-    pub(crate) fn new(counts: C, look_ahead: bool) -> Self {
+    pub(crate) fn new(counts: C, look_ahead: bool, feed: Feed) -> Self {
         Self {
             counts,
+            feed,
             tracer: Tracer::new(look_ahead),
             trace: None,
             floor: Floor::default(),
@@ -71,8 +77,12 @@ impl<C: Counting> Paced<C> {
 
     fn kicked(&mut self, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
         let ring = vcpu.cpu().ring;
-        if !self.counts.kicked(ring) {
-            return;
+        let fair = self.counts.kicked(ring);
+        match self.feed.poll(now, vcpu, device, &mut self.counts) {
+            Some(Outcome::Waiting) => return self.counts.defer(WAITING),
+            Some(_) => return self.rest(now, now),
+            None if !fair => return,
+            None => {}
         }
         device.sync(&mut self.counts);
         if device.due().is_empty() {
@@ -84,10 +94,18 @@ impl<C: Counting> Paced<C> {
                 .is_some_and(|o| o.program.rings.contains(ring))
         };
         let due: CounterSet = device.due().iter().filter(in_ring).collect();
-        let hunt = Hunt::new(due, device, &self.lead, self.hurried);
         let early = self.floor.left(now);
-        if due.is_empty() || !early.is_zero() || hunt.needs_trace() && vcpu.is_diverted() {
+        if due.is_empty() || !early.is_zero() {
             return self.counts.defer(early);
+        }
+        let due = match self.feed.offer(due, now, vcpu, device, &mut self.counts) {
+            Outcome::Served => return self.rest(now, now),
+            Outcome::Waiting => return self.counts.defer(WAITING),
+            Outcome::Trace(due) => due,
+        };
+        let hunt = Hunt::new(due, device, &self.lead, self.hurried);
+        if hunt.needs_trace() && vcpu.is_diverted() {
+            return self.counts.defer(Duration::ZERO);
         }
         if !hunt.needs_trace() {
             device.overflow(due, None, vcpu, &mut self.counts);
@@ -233,7 +251,8 @@ impl<C: Counting> Driver for Paced<C> {
                 self.follow(why == Stop::Kick, now, vcpu, device);
             }
             (_, Some(_)) => self.abandon(now, device),
-            (_, None) => {}
+            (Stop::Breakpoint, None) => {}
+            (_, None) => self.feed.cancel(),
         }
         if why == Stop::Msr && self.floor.accessed(now, !device.running().is_empty()) {
             self.counts.defer(self.floor.left(now));
@@ -241,6 +260,7 @@ impl<C: Counting> Driver for Paced<C> {
     }
 
     fn suspend(&mut self, device: &mut Device) {
+        self.feed.cancel();
         if self.trace.is_some() {
             self.abandon(Instant::now(), device);
         }
@@ -253,6 +273,7 @@ impl<C: Counting> Driver for Paced<C> {
     fn take_stats(&mut self) -> Stats {
         let mut stats = self.counts.take_stats();
         stats += self.tracer.take_stats();
+        stats += self.feed.take_stats();
         stats
     }
 }

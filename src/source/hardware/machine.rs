@@ -61,7 +61,7 @@ impl Machine {
     }
 
     /// Whether every event code means the same here as to `guest`.
-    pub(super) fn shares_codes_with(&self, guest: Identity) -> bool {
+    pub(crate) fn shares_codes_with(&self, guest: Identity) -> bool {
         let model = |cpu: Identity| (cpu.vendor, cpu.family, cpu.model);
         let same_core = self.is_listed() && self.generation() == guest.generation();
         !self.is_hybrid() && (same_core || model(self.identity) == model(guest))

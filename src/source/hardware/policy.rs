@@ -108,7 +108,7 @@ fn topdown_events(generation: &Generation) -> &'static [u64] {
 }
 
 impl EventPolicy {
-    pub(super) fn allows_kind(&self, kind: EventKind) -> bool {
+    pub(crate) fn allows_kind(&self, kind: EventKind) -> bool {
         use EventKind::{IbsOp, LoadLatency, LoadLatencyAux, Loads, StoreSampling, Stores};
         let name = match kind {
             Loads | Stores | LoadLatency | StoreSampling | LoadLatencyAux | IbsOp { .. } => {

@@ -2,6 +2,13 @@
 
 //! The host's `perf_event` interface.
 
+mod data_source;
 mod event;
+pub(crate) mod file;
+pub(crate) mod record;
+mod ring;
+#[cfg(test)]
+pub(crate) mod writer;
 
 pub(crate) use event::PerfEvent;
+pub(crate) use ring::RingBuffer;
