@@ -7,6 +7,7 @@
 //! system calls that the VMM makes too, so it works under the VMM's seccomp filter.
 
 mod counters;
+mod rings;
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long, c_ulong, c_void};
@@ -16,6 +17,7 @@ use kvm_bindings::{KVM_EXIT_IO, KVM_EXIT_IO_OUT, kvm_run};
 use perf_event_open_sys::bindings::perf_event_attr;
 
 use crate::counters::pmu;
+use crate::rings::rings;
 
 const KVM_RUN: u32 = 0xae80;
 
@@ -76,6 +78,9 @@ unsafe extern "C" fn syscall(
     if number == libc::SYS_perf_event_open {
         // SAFETY: the VMM passes a whole structure.
         let attr = unsafe { *(a as *const perf_event_attr) };
+        if let Some(result) = rings().open(attr, d as c_int) {
+            return finish(result);
+        }
         if counters::is_core_event(&attr) {
             return finish(pmu().open(attr, b as c_int, d as c_int, e));
         }
@@ -98,6 +103,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_in
         result
     } else {
         let scripted = pmu().control(fd, request as u32);
+        let scripted = scripted.or_else(|| rings().control(fd, request as u32));
         scripted.unwrap_or_else(real)
     };
     finish(result) as c_int
@@ -142,6 +148,10 @@ unsafe extern "C" fn mmap(
     fd: c_int,
     offset: usize,
 ) -> isize {
+    // The allocator maps memory while the rings are locked.
+    if let Some(result) = (fd >= 0).then(|| rings().map(fd, length)).flatten() {
+        return finish(result);
+    }
     let arguments = [address, length, access as _, flags as _, fd as _, offset];
     // SAFETY: this is the caller's own call.
     let result = finish(unsafe { kernel(libc::SYS_mmap, arguments) });
@@ -158,6 +168,7 @@ unsafe extern "C" fn mmap(
 unsafe extern "C" fn close(fd: c_int) -> c_int {
     MAPPINGS.lock().unwrap().remove(&fd);
     pmu().forget(fd);
+    rings().forget(fd);
     // SAFETY: this is the caller's own call.
     finish(unsafe { kernel(libc::SYS_close, [fd as _]) }) as c_int
 }

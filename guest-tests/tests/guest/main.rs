@@ -10,4 +10,6 @@ mod hosts;
 mod migration;
 mod perf;
 mod quick_start;
+mod records;
+mod replay;
 mod selftest;
