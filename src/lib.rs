@@ -20,6 +20,8 @@ mod source;
 mod spec;
 mod stats;
 mod trace;
+#[cfg(test)]
+mod tracee;
 
 pub use device::{Feature, Features, StateError, UnknownName};
 pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};

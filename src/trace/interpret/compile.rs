@@ -9,6 +9,7 @@ use iced_x86::{
 };
 
 use super::alu::{Bits, Shift, flag};
+use super::compile_vector::vector;
 use super::known::Part;
 use super::op::{Action, Arithmetic, BitTest, Op, Operand, Place, Repeat, Segment, Text};
 use super::overlay::LINE;
@@ -62,7 +63,7 @@ impl Compiler {
         let mut plain = true;
         for (index, operand) in (0..instruction.op_count()).zip(&mut op.operands) {
             *operand = match instruction.op_kind(index) {
-                OpKind::Register => general(instruction.op_register(index)),
+                OpKind::Register => register(instruction.op_register(index)),
                 OpKind::NearBranch64 => {
                     op.immediate = instruction.near_branch64();
                     Operand::Immediate
@@ -79,6 +80,9 @@ impl Compiler {
         }
         op.action = match instruction.flow_control() {
             FlowControl::Next if instruction.is_string_instruction() => text(instruction, &mut op)?,
+            FlowControl::Next if plain && op.uses_fpu => {
+                vector(instruction, &mut op).unwrap_or(opaque)
+            }
             FlowControl::Next if plain => integer(instruction, &mut op).unwrap_or(opaque),
             FlowControl::Next => opaque,
             _ if plain => branch(instruction, &mut op)?,
@@ -144,12 +148,13 @@ fn writes(access: OpAccess) -> bool {
 
 /// The action that only forgets the outputs. `None` if one of them is a segment register.
 fn opaque(instruction: &Instruction, info: &InstructionInfo) -> Option<Action> {
-    let mut general = 0;
+    let (mut general, mut vectors) = (0, 0u32);
     for used in info.used_registers() {
         let register = used.register();
         match writes(used.access()) {
             true if register.is_segment_register() => return None,
             true if register.is_gpr() => general |= 1 << register.full_register().number(),
+            true if register.is_vector_register() => vectors |= 1 << register.number(),
             _ => {}
         }
     }
@@ -164,11 +169,15 @@ fn opaque(instruction: &Instruction, info: &InstructionInfo) -> Option<Action> {
     .map(|(theirs, ours)| flag(ours, instruction.rflags_modified() & theirs != 0) as u16);
     Some(Action::Opaque {
         general,
+        vectors: vectors as u16,
         flags: flags.iter().sum(),
     })
 }
 
-fn general(register: Register) -> Operand {
+fn register(register: Register) -> Operand {
+    if (register.is_xmm() || register.is_ymm()) && register.number() < 16 {
+        return Operand::Vector(register.number() as u8);
+    }
     if !register.is_gpr() {
         return Operand::None;
     }
@@ -271,7 +280,7 @@ fn integer(instruction: &Instruction, op: &mut Op) -> Option<Action> {
         M::Cdq => accumulator(4, 4, Action::SignFill),
         M::Cqo => accumulator(8, 8, Action::SignFill),
         M::Nop | M::Endbr64 => Action::Nop,
-        M::Mov | M::Movzx | M::Movnti => Action::Move,
+        M::Mov | M::Movzx => Action::Move,
         M::Movsx | M::Movsxd => Action::SignExtend(source_size),
         M::Lea => {
             let (base, index) = (instruction.memory_base(), instruction.memory_index());

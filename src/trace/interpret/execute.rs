@@ -12,6 +12,7 @@ use super::alu::{self, Flags, STATUS, mask, signed};
 use super::known::{Known, Part};
 use super::op::{Action, Arithmetic, BitTest, Op, Operand};
 use super::overlay::{LINE, Overlay};
+use super::vector::Vector;
 use crate::guest::{Access, Linear};
 use crate::spec::x86::{RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
 
@@ -25,6 +26,7 @@ const AH: Part = Part {
 pub(super) struct Execution<'a> {
     pub(super) op: &'a Op,
     pub(super) known: &'a mut Known,
+    pub(super) vectors: &'a mut [Vector; 16],
     pub(super) overlay: &'a mut Overlay,
     pub(super) memory: &'a Linear<'a>,
     pub(super) load: Range<u64>,
@@ -113,7 +115,11 @@ impl Execution<'_> {
         let size = self.op.size;
         match self.op.action {
             Action::Stop => return Err(Stop),
-            Action::Opaque { general, flags } => self.forget(general, flags)?,
+            Action::Opaque {
+                general,
+                vectors,
+                flags,
+            } => self.forget(general, vectors, flags)?,
             Action::Nop => {}
             Action::Move => {
                 let value = self.read(1)?;
@@ -213,13 +219,14 @@ impl Execution<'_> {
                 let rsp = self.load.end.wrapping_add(self.op.immediate);
                 self.known.set_full(RSP, Some(rsp));
             }
+            Action::Simd { simd, vex } => self.simd(simd, vex)?,
             Action::Text(text, repeat) => self.text(text, repeat)?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn forget(&mut self, general: u16, flags: u16) -> Result<(), Stop> {
+    fn forget(&mut self, general: u16, vectors: u16, flags: u16) -> Result<(), Stop> {
         self.overlay
             .reserve(self.memory, &self.load, Access::Read)?;
         if !self.store.is_empty() {
@@ -229,6 +236,9 @@ impl Execution<'_> {
         }
         for number in (0..16).filter(|number| general >> number & 1 != 0) {
             self.known.set_full(number, None);
+        }
+        for number in (0..16).filter(|number| vectors >> number & 1 != 0) {
+            self.vectors[number] = Vector::UNKNOWN;
         }
         self.known.set_flags(Flags::unknown(flags.into()));
         Ok(())

@@ -13,6 +13,7 @@
 mod alu;
 mod cache;
 mod compile;
+mod compile_vector;
 mod execute;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -20,6 +21,9 @@ mod known;
 mod op;
 mod overlay;
 mod strings;
+#[cfg(test)]
+mod tests;
+mod vector;
 
 use std::ops::Range;
 
@@ -28,6 +32,7 @@ use self::execute::Execution;
 pub(crate) use self::known::Known;
 use self::op::{Place, Segment};
 use self::overlay::Overlay;
+use self::vector::Vector;
 use super::step::{Step, Touch};
 use crate::guest::{Cpu, Linear};
 use crate::sample::Ring;
@@ -42,6 +47,7 @@ pub(crate) struct Interpreter {
     cache: Cache,
     overlay: Overlay,
     known: Known,
+    vectors: [Vector; 16],
     /// The vCPU at the start, for what no interpreted instruction changes.
     cpu: Cpu,
     pc: u64,
@@ -55,6 +61,7 @@ impl Interpreter {
             cache: Cache::new(),
             overlay: Overlay::new(),
             known: Known::default(),
+            vectors: [Vector::UNKNOWN; 16],
             cpu: Cpu::default(),
             pc: 0,
             runs: false,
@@ -71,6 +78,8 @@ impl Interpreter {
         self.runs = cpu.bitness == 64 && cpu.cs_base == 0 && cpu.registers.rflags & traps == 0;
         self.overlay.start(cpu);
         self.known = Known::new(&cpu.registers);
+        // Reading them from the vCPU would take a system call.
+        self.vectors = [Vector::UNKNOWN; 16];
         self.touched = [0..0, 0..0];
         (self.cpu, self.pc) = (*cpu, cpu.rip);
     }
@@ -104,6 +113,7 @@ impl Interpreter {
         let mut execution = Execution {
             op,
             known: &mut self.known,
+            vectors: &mut self.vectors,
             overlay: &mut self.overlay,
             memory,
             load,

@@ -52,6 +52,8 @@ pub(super) enum Operand {
     #[default]
     None,
     General(Part),
+    /// An XMM or YMM register below 16.
+    Vector(u8),
     Immediate,
     /// [`Op::load`] when read, [`Op::store`] when written.
     Memory,
@@ -99,6 +101,58 @@ pub(super) enum Repeat {
     WhileUnequal,
 }
 
+/// What is done to each pair of elements. Minimum and maximum are unsigned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lanes {
+    And,
+    AndNot,
+    Or,
+    Xor,
+    Add,
+    Subtract,
+    Minimum,
+    Maximum,
+    Equal,
+    Greater,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shuffle {
+    Broadcast(u8),
+    /// The low halves of both sources.
+    Interleave(u8),
+    Doublewords,
+    LowWords,
+    Bytes,
+    Left,
+    Right,
+    Align,
+    /// Replaces the low quadword.
+    Low,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Double {
+    Add,
+    Subtract,
+    Multiply,
+}
+
+/// What a vector instruction does. The numbers are sizes in bytes, of an element or a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Simd {
+    Move(u8),
+    Lanes(Lanes, u8),
+    Shuffle(Shuffle),
+    Signs(u8),
+    ZeroUpper,
+    CompareStrings,
+    CompareDoubles,
+    Double(Double),
+    FromInteger(u8),
+    ToInteger,
+}
+
 /// What an instruction does. A condition is the low four bits of a Jcc opcode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Action {
@@ -107,6 +161,7 @@ pub(super) enum Action {
     /// Makes what it writes unknown: a bit for each register, and the flags as in RFLAGS.
     Opaque {
         general: u16,
+        vectors: u16,
         flags: u16,
     },
     Nop,
@@ -145,6 +200,11 @@ pub(super) enum Action {
     Call,
     Return,
     Text(Text, Repeat),
+    /// With VEX, the rest of the destination register is cleared.
+    Simd {
+        simd: Simd,
+        vex: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default)]
