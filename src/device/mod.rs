@@ -45,10 +45,12 @@ use self::counters::{Counter, Counters, Setting};
 use self::lbr::Stack;
 use self::metrics::Metrics;
 use self::registers::Controls;
+use crate::guest::Linear;
 use crate::sample::{CounterId, CounterSet, Request};
 use crate::spec::ibs::LVT_MASKED;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_PERF_METRICS, IA32_DEBUGCTL};
 use crate::spec::model::Vendor;
+use crate::spec::pebs::DS_PEBS_BASE;
 
 /// The guest's access faults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,9 +179,17 @@ impl Device {
         self.counters.matching(Counter::is_running)
     }
 
-    /// Whether any counter is enabled locally, or the guest has a DS area.
+    /// Whether any counter is enabled locally.
     pub(crate) fn in_use(&self) -> bool {
-        self.controls.ds_area != 0 || !self.counters.matching(|c| c.setting().enabled).is_empty()
+        !self.counters.matching(|c| c.setting().enabled).is_empty()
+    }
+
+    /// Whether the guest has a DS area, and has not given up its PEBS buffer. With its last event
+    /// Linux unmaps the buffer, but leaves IA32_DS_AREA as it is.
+    pub(crate) fn has_buffer(&self, memory: &Linear) -> bool {
+        let area = self.controls.ds_area;
+        let base = || memory.read_words(area.wrapping_add(DS_PEBS_BASE));
+        area != 0 && !base().is_ok_and(|[base]| memory.read_words::<1>(base).is_err())
     }
 
     /// The next interrupt to deliver.

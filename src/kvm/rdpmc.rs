@@ -27,7 +27,7 @@ const RFLAGS_RESTORED: u64 = 0x3c_7fd7;
 /// Decides when the breakpoint is set.
 ///
 /// Any access to a PMU MSR sets it. It is released once two kicks in a row find no counter enabled,
-/// no debug store, CR4.PCE clear and interrupts open. Linux keeps a debug store from the first
+/// no PEBS buffer, CR4.PCE clear and interrupts open. Linux keeps that buffer mapped from the first
 /// event that it opens until the last is closed, and reads a counter that it has just disabled
 /// with interrupts off.
 pub(super) struct Trap {

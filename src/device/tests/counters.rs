@@ -8,6 +8,17 @@ use crate::sample::Rings;
 const PMI: Option<Pmi> = Some(Pmi::Lvtpc { mask: true });
 
 #[test]
+fn a_debug_store_is_given_up_with_its_buffer() {
+    use crate::guest::Vcpu;
+    let mut rig = Rig::new(Model::Spr);
+    assert!(!rig.device.has_buffer(&rig.vcpu.linear()));
+    rig.start_buffer(BUFFER_LEN);
+    assert!(rig.device.has_buffer(&rig.vcpu.linear()));
+    rig.poke(DS + 0x20, &[BUFFER + 2 * BUFFER_LEN]);
+    assert!(!rig.device.has_buffer(&rig.vcpu.linear()));
+}
+
+#[test]
 fn a_counter_counts_only_while_both_enables_are_set() {
     let mut rig = Rig::new(Model::Spr);
     assert!(!rig.device.in_use());

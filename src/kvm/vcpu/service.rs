@@ -13,7 +13,7 @@ use crate::guest::{Physical, Vcpu};
 use crate::kvm::debug::{DR6_BS, Debug};
 use crate::kvm::error::{Action, Error};
 use crate::kvm::rdpmc::{Rdpmc, Trap};
-use crate::kvm::view::{View, cpu_of, has_exception, is_elsewhere};
+use crate::kvm::view::{View, has_exception, is_elsewhere};
 use crate::kvm::vm::Shared;
 use crate::kvm::{VcpuState, msr, pmi};
 use crate::sample::Ring;
@@ -154,7 +154,7 @@ impl Core {
                 self.stats.exits.kick += u64::from(why == Stop::Kick);
                 // A trace must not start by stepping over the trap.
                 self.emulate_rdpmc(vcpu, memory, &mut owed);
-                self.look(vcpu, why)?;
+                self.look(vcpu, memory, why)?;
                 why
             }
         };
@@ -215,7 +215,7 @@ impl Core {
         Ok(Stop::Msr)
     }
 
-    fn look(&mut self, vcpu: &mut VcpuFd, why: Stop) -> Result<(), Error> {
+    fn look(&mut self, vcpu: &mut VcpuFd, memory: &dyn Physical, why: Stop) -> Result<(), Error> {
         if self.alarm_at.is_some_and(|at| at <= Instant::now()) {
             self.alarm_at = None;
         }
@@ -224,8 +224,9 @@ impl Core {
             self.looked = Instant::now();
         }
         if why == Stop::Kick && !is_elsewhere(vcpu) {
-            let cpu = cpu_of(vcpu.sync_regs_mut());
-            self.trap.review(self.now, &cpu, self.device.in_use());
+            let view = View::new(vcpu, memory);
+            let in_use = self.device.in_use() || self.device.has_buffer(&view.linear());
+            self.trap.review(self.now, view.cpu(), in_use);
         }
         Ok(())
     }
