@@ -22,6 +22,7 @@
 
 mod command;
 mod execution;
+mod measure;
 mod program;
 mod recording;
 mod scripted;
@@ -34,6 +35,7 @@ use std::{env, fs};
 
 pub use command::{Output, Run, vm_pmu_path};
 pub use execution::{Counts, Step, execution};
+pub use measure::{ALL_EXITS, Measurement, TEXT_PROGRAMS, TEXTS, measure_programs, tsc_hz};
 pub use program::{BranchKind, Instruction, Program};
 pub use recording::{Branch, Recording, Sample, is_kernel, share};
 pub use scripted::ScriptedHost;

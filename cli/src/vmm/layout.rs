@@ -27,6 +27,8 @@ pub const SERIAL_IRQ: u32 = 4;
 pub const RESET_PORT: u16 = 0x64;
 /// ACPI's sleep control and status register.
 pub const SLEEP_PORT: u16 = 0x600;
+/// A string read of 1,024 bytes gives the vCPU's PMU totals so far, as JSON padded with spaces.
+pub const STATS_PORT: u16 = 0x610;
 /// The sleep type that means "power off".
 pub const SLEEP_TYPE_OFF: u8 = 5;
 

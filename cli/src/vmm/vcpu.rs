@@ -11,6 +11,7 @@ use vm_pmu::{Claim, VcpuPmu, VcpuState};
 
 use super::control::Control;
 use super::devices::{self, Devices};
+use super::layout::STATS_PORT;
 use super::seccomp::Filter;
 use super::snapshot::{KvmVcpu, write_msr};
 use super::vm::Vm;
@@ -123,6 +124,11 @@ impl<'a> Vcpu<'a> {
             Err(error) => return Err(error).context("cannot run the vCPU"),
         };
         match exit {
+            VcpuExit::IoIn(STATS_PORT, data) => {
+                data.fill(b' ');
+                // A read that is too short gets as much as fits.
+                let _ = serde_json::to_writer(data, &self.pmu.stats());
+            }
             VcpuExit::IoIn(port, data) => devices.read_port(port, data),
             VcpuExit::IoOut(port, data) => devices.write_port(port, data)?,
             VcpuExit::MmioRead(_, data) => data.fill(0xff),

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Prints the table of `docs/performance.md`.
+//!
+//! Usage: `cargo bench --workspace --bench cost [-- GROUP...]`
+
+mod guest;
+mod machine;
+mod table;
+mod traps;
+
+use std::env;
+use std::process::ExitCode;
+
+use table::Table;
+
+/// How often each figure is measured.
+const ROUNDS: usize = 5;
+
+/// The groups of rows.
+const GROUPS: [&str; 6] = ["samples", "exact", "traps", "idle", "rates", "memory"];
+
+fn main() -> ExitCode {
+    let args: Vec<_> = env::args().skip(1).collect();
+    if args == [traps::INSIDE] {
+        traps::measure();
+        return ExitCode::SUCCESS;
+    }
+    // Only `cargo bench` passes this, and `cargo test --all-targets` is not to take ten minutes.
+    if !args.iter().any(|arg| arg == "--bench") {
+        println!("skipped: run this with cargo bench");
+        return ExitCode::SUCCESS;
+    }
+    let named: Vec<_> = args.iter().filter(|arg| *arg != "--bench").collect();
+    if let Some(name) = named.iter().find(|name| !GROUPS.contains(&name.as_str())) {
+        eprintln!(
+            "no group of rows is named {name}: try {}",
+            GROUPS.join(", ")
+        );
+        return ExitCode::FAILURE;
+    }
+    let wanted = |group: &str| named.is_empty() || named.iter().any(|name| *name == group);
+
+    let mut table = Table::default();
+    let needs_traps = ["traps", "idle", "rates", "memory"].into_iter().any(wanted);
+    let traps = needs_traps.then(traps::Results::fetch);
+    let clock = guest::Clock::plan(&wanted);
+    if wanted("samples") {
+        clock.samples(&mut table);
+    }
+    if wanted("exact") {
+        guest::exact(&mut table);
+    }
+    if wanted("idle") {
+        clock.idle(&mut table);
+    }
+    if let Some(traps) = &traps {
+        if wanted("rates") {
+            clock.rates(&mut table, traps.empty_exit());
+        }
+        traps.report(&mut table, &wanted);
+    }
+    print!("{table}");
+    ExitCode::SUCCESS
+}
