@@ -58,6 +58,8 @@ pub struct Job {
     pub env: Vec<(String, OsString)>,
     /// Paths under `/proc/sys`, with their values.
     pub sysctls: Vec<(String, String)>,
+    /// The time since 1970 at which to start the clock of a machine that has no RTC.
+    pub date: Option<std::time::Duration>,
     /// Whether to send back the working folder.
     pub send_files: bool,
 }
@@ -77,6 +79,7 @@ impl Job {
             command,
             env,
             sysctls: Vec::new(),
+            date: None,
             send_files: false,
         }
     }
@@ -151,6 +154,9 @@ fn set_up(job: &Job) -> Result<()> {
         std::os::unix::fs::symlink(format!("/proc/self/fd/{target}"), format!("/dev/{name}"))?;
     }
     sethostname(b"vm-pmu")?;
+    if let Some(date) = job.date {
+        rustix::time::clock_settime(rustix::time::ClockId::Realtime, date.try_into()?)?;
+    }
     for (name, value) in &job.sysctls {
         // A kernel without perf events has none of their sysctls, and perf will say so.
         match fs::write(Path::new("/proc/sys").join(name), value) {

@@ -24,6 +24,7 @@ pub fn run(args: RunArgs) -> Result<u8> {
     let host = args.host.choose();
 
     let mut job = Job::new(Role::Guest, machine.command.clone());
+    job.date = std::time::UNIX_EPOCH.elapsed().ok();
     job.send_files = machine.out.is_some();
     if !args.default_sysctls {
         // Linux answers slow PMIs by throttling, which loses counts.

@@ -33,7 +33,7 @@ const PTE_PRESENT_WRITABLE: u64 = 0b11;
 const PTE_LARGE: u64 = 1 << 7;
 
 /// Puts the kernel and all that it reads at boot into memory. Returns its entry point.
-pub fn load(memory: &GuestMemoryMmap, config: &Config) -> Result<GuestAddress> {
+pub fn load(memory: &GuestMemoryMmap, config: &Config, tsc_khz: u32) -> Result<GuestAddress> {
     let high_memory = Some(GuestAddress(layout::LEGACY_HOLE.end));
     let mut kernel = File::open(&config.kernel).context("cannot open the kernel")?;
     let kernel = Elf::load(memory, None, &mut kernel, high_memory)
@@ -46,7 +46,12 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config) -> Result<GuestAddress> {
     ensure!(start >= kernel.kernel_end, "the guest needs more --memory");
     memory.read_exact_volatile_from(GuestAddress(start), &mut initramfs, size as usize)?;
 
-    let args = CString::new(config.kernel_args.as_str())?.into_bytes_with_nul();
+    // The TSC is the guest's only clock, so nothing can calibrate it or check it.
+    let args = format!(
+        "tsc_early_khz={tsc_khz} tsc=nowatchdog {}",
+        config.kernel_args
+    );
+    let args = CString::new(args)?.into_bytes_with_nul();
     ensure!(
         args.len() <= COMMAND_LINE_SIZE,
         "the kernel's command line exceeds {COMMAND_LINE_SIZE} bytes"

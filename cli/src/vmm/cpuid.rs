@@ -24,9 +24,10 @@ const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 
-/// kvmclock (bits 0, 3 and 24), no I/O delay (1) and paravirtual EOI (6). Most other features make
-/// hypercalls, for which Linux picks the instruction by vendor and faults on the wrong one.
-const KVM_FEATURES_KEPT: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 6 | 1 << 24;
+/// No I/O delay (bit 1) and paravirtual EOI (6). Most other features make hypercalls, for which
+/// Linux picks the instruction by vendor and faults on the wrong one. With kvmclock, Linux ignores
+/// the time in PEBS records, and may date a task's samples after its exit.
+const KVM_FEATURES_KEPT: u32 = 1 << 1 | 1 << 6;
 
 /// The CPUID of vCPU `index` of `cpus`, whose APIC ID is its index.
 pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {

@@ -12,7 +12,10 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, SerialState, Trigger};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::layout::{RESET_PORT, SERIAL_IRQ, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF};
+use super::layout::{
+    PIT_COUNTER_PORT, RESET_PORT, RTC_DATA_PORT, SERIAL_IRQ, SERIAL_PORTS, SLEEP_PORT,
+    SLEEP_TYPE_OFF,
+};
 use super::vm::Vm;
 use crate::channel::{Header, Kind, Sink, mailbox};
 use crate::console::Console;
@@ -68,6 +71,8 @@ impl<'a> Devices<'a> {
             _ if SERIAL_PORTS.contains(&port) => lock(&self.serial).read(serial_register(port)),
             // Ready for a command.
             RESET_PORT | SLEEP_PORT => 0,
+            // With all ones, Linux would wait seconds for these absent clocks to tick.
+            PIT_COUNTER_PORT | RTC_DATA_PORT => 0,
             _ => 0xff,
         });
     }

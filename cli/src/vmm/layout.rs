@@ -29,6 +29,9 @@ pub const RESET_PORT: u16 = 0x64;
 pub const SLEEP_PORT: u16 = 0x600;
 /// A string read of 1,024 bytes gives the vCPU's PMU totals so far, as JSON padded with spaces.
 pub const STATS_PORT: u16 = 0x610;
+/// Where a PC has its timer's third counter, and its real-time clock's data.
+pub const PIT_COUNTER_PORT: u16 = 0x42;
+pub const RTC_DATA_PORT: u16 = 0x71;
 /// The sleep type that means "power off".
 pub const SLEEP_TYPE_OFF: u8 = 5;
 

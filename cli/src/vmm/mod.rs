@@ -96,7 +96,7 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
         .context("cannot create a vCPU")?;
     match &saved {
         Some(saved) => restore(&vm, &mut vcpus, saved).context("cannot restore the guest")?,
-        None => vcpus[0].enter(boot::load(&vm.memory, config)?)?,
+        None => vcpus[0].enter(boot::load(&vm.memory, config, vcpus[0].tsc_khz()?)?)?,
     }
     let (serial, mut totals) = saved.map(|s| (s.serial, s.totals)).unwrap_or_default();
 

@@ -51,6 +51,12 @@ impl<'a> Vcpu<'a> {
         })
     }
 
+    pub fn tsc_khz(&self) -> Result<u32> {
+        self.fd
+            .get_tsc_khz()
+            .context("cannot read the TSC's frequency")
+    }
+
     /// Points the vCPU at the kernel's `entry`.
     pub fn enter(&self, entry: GuestAddress) -> Result<()> {
         boot::enter(&self.fd, entry)
