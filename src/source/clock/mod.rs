@@ -21,6 +21,10 @@ use crate::spec::event::EventKind;
 
 /// The shortest time between kicks, in nanoseconds like all guest time here.
 const SHORTEST_WAIT: u64 = 100_000;
+/// The guest also runs this many times as long as a kick took, up to `LONGEST_WAIT`. A kick that
+/// finds the wrong ring takes no sample, so the floor between samples does not cover it.
+const KICK_SPACING: u32 = 4;
+const LONGEST_WAIT: Duration = Duration::from_millis(8);
 /// The time between looks at the ring for a counter that is not sampling. It is prime, to stay out
 /// of step with the guest's timer.
 const RING_TICK: u64 = 999_983;
@@ -67,6 +71,8 @@ pub(crate) struct Clock {
     ring: Ring,
     last_kick: u64,
     not_before: u64,
+    /// When the vCPU last stopped, and whether for a fair kick.
+    stopped: (Instant, bool),
     /// The guest time of the next fair kick, and whether that has to be worked out again.
     deadline: Option<u64>,
     stale: bool,
@@ -88,6 +94,7 @@ impl Clock {
             ring: Ring::Kernel,
             last_kick: 0,
             not_before: 0,
+            stopped: (Instant::now(), false),
             deadline: None,
             stale: false,
             armed: None,
@@ -142,6 +149,8 @@ impl Clock {
         let slack = Duration::from_nanos(left / 32);
         // A little late is cheaper than a little early, which would take a second kick.
         let wait = Duration::from_nanos(left) + slack + 2 * self.stopwatch.trap_cost();
+        // A cpu-clock event repeats, and must leave the thread time to stop it.
+        let wait = wait.max(Duration::from_nanos(SHORTEST_WAIT) + 4 * self.stopwatch.trap_cost());
         let close = |armed: Instant| armed + slack >= now + wait && armed <= now + wait + slack;
         if !self.armed.is_some_and(close) {
             self.pacer.set(Some(wait))?;
@@ -199,6 +208,14 @@ impl Source for Clock {
 
 impl Counting for Clock {
     fn entering(&mut self, now: Instant, traced: bool) -> io::Result<()> {
+        if let (since, true) = self.stopped {
+            let cost = now - since + self.stopwatch.trap_cost();
+            let wait = (KICK_SPACING * cost).min(LONGEST_WAIT).as_nanos() as u64;
+            // A trace's time is the floor's business.
+            self.not_before = self
+                .not_before
+                .max(self.now() + if traced { 0 } else { wait });
+        }
         if self.stale && !traced {
             (self.deadline, self.stale) = (self.next_kick(), false);
             if let Some(deadline) = self.deadline {
@@ -216,6 +233,7 @@ impl Counting for Clock {
     }
 
     fn exited(&mut self, now: Instant) {
+        self.stopped = (now, false);
         self.time[self.ring as usize] += self.stopwatch.stop(now);
     }
 
@@ -230,11 +248,59 @@ impl Counting for Clock {
             self.counters[index].offered = self.left(&self.counters[index]) == 0;
         }
         (self.ring, self.last_kick, self.patience) = (ring, now, 0);
+        self.stopped.1 = true;
         true
     }
 
     fn defer(&mut self, wait: Duration) {
-        self.not_before = self.now() + wait.as_nanos() as u64;
+        self.not_before = self.not_before.max(self.now() + wait.as_nanos() as u64);
         self.stale = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::event::{Event, Selector};
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// A clock whose one counter samples ring 3 every cycle. Its signal is ignored by default.
+    fn sampling() -> Clock {
+        let mut clock = Clock::new(Kick::of_this_thread(libc::SIGURG), 1_000_000, MS / 2).unwrap();
+        let event = Event {
+            kind: EventKind::Cycles,
+            selector: Selector::default(),
+        };
+        let program = Program {
+            event,
+            rings: Rings::USER,
+            precise: false,
+        };
+        clock.configure(CounterId::IBS_OP, Some(&program));
+        clock.overflow_at(CounterId::IBS_OP, Some(1));
+        clock
+    }
+
+    #[test]
+    fn kicks_that_find_the_wrong_ring_are_spaced_by_their_cost() {
+        let (mut clock, now) = (sampling(), Instant::now());
+        clock.entering(now, false).unwrap();
+        clock.exited(now);
+        clock.time[0] = clock.deadline.unwrap();
+        assert!(clock.kicked(Ring::Kernel));
+        clock.entering(now + MS, false).unwrap();
+        assert_eq!(clock.deadline, Some(clock.now() + 6_000_000));
+    }
+
+    #[test]
+    fn a_guest_that_starts_a_counter_is_not_taken_for_idle() {
+        let mut clock = sampling();
+        for _ in 0..10 {
+            assert!(!clock.kicked(Ring::Kernel));
+        }
+        assert_eq!(clock.patience, IDLE_WAIT);
+        clock.overflow_at(CounterId::IBS_OP, Some(1));
+        assert_eq!(clock.patience, 0);
     }
 }
