@@ -39,6 +39,9 @@ pub const KVM_GROUP: u32 = 993;
 /// The emulated host's virtio serial port.
 const PORT: &str = "/dev/vport0p1";
 
+const NO_PMU: &str = "vm-pmu: the guest's kernel found no PMU, so perf has only software events; \
+    it needs CONFIG_PERF_EVENTS and the CONFIG_CPU_SUP_* of the model's vendor\n";
+
 /// Which machine the agent runs in.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Role {
@@ -123,6 +126,9 @@ fn serve() -> Result<()> {
             Box::leak(Box::new(Encoder(open_port()?)))
         }
     };
+    if matches!(job.role, Role::Guest) && !selftest::guest::has_driver("cpu") {
+        sink.send(Kind::Stderr, NO_PMU.as_bytes())?;
+    }
     let status = execute(&job, sink)?;
     if job.send_files {
         let out = BufWriter::with_capacity(MAX_PAYLOAD, Stream(sink, Kind::Files));
