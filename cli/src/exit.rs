@@ -43,6 +43,21 @@ impl fmt::Display for OutputClosed {
 
 impl std::error::Error for OutputClosed {}
 
+/// The context of a failure to write the results to this place.
+#[derive(Debug)]
+pub struct CannotWrite(pub String);
+
+impl fmt::Display for CannotWrite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot write to {}", self.0)
+    }
+}
+
+/// Whether the machine's console may explain `error`.
+pub fn concerns_machine(error: &anyhow::Error) -> bool {
+    !error.is::<OutputClosed>() && !error.is::<CannotWrite>()
+}
+
 /// This program, run in the emulated host, ended with this status.
 #[derive(Debug)]
 pub struct Relayed(pub u8);

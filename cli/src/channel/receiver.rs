@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{Kind, Sink, files};
-use crate::exit::OutputClosed;
+use crate::exit::{CannotWrite, OutputClosed};
 
 /// Delivers a machine's messages to our standard streams, `--out` and `--stats`.
 pub struct Receiver {
@@ -56,9 +56,10 @@ impl Sink for Receiver {
             (Kind::Exit, ..) => self.status = payload.first().copied(),
             (Kind::Files, Some((dir, archive)), _) => archive
                 .write_all(payload)
-                .with_context(|| format!("cannot write to {}", dir.display()))?,
+                .with_context(|| CannotWrite(dir.display().to_string()))?,
             (Kind::Stats, _, Some(file)) => {
-                file.write_all(payload).context("cannot write --stats")?;
+                file.write_all(payload)
+                    .context(CannotWrite("--stats".into()))?;
             }
             (Kind::Files | Kind::Stats, ..) => {}
         }
@@ -69,6 +70,6 @@ impl Sink for Receiver {
 fn print(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
     match stream.write_all(bytes).and_then(|()| stream.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
-        result => result.context("cannot write the command's output"),
+        result => result.context(CannotWrite("our standard streams".into())),
     }
 }

@@ -18,7 +18,7 @@ use crate::args::MIB;
 use crate::assets::Program;
 use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
 use crate::console::Console;
-use crate::exit::{self, OutputClosed, TimedOut};
+use crate::exit::{self, TimedOut};
 use crate::image::Initramfs;
 use crate::kernel_args;
 
@@ -56,7 +56,7 @@ impl Machine {
             qemu.wait()?;
             result
         });
-        if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
+        if result.as_ref().is_err_and(exit::concerns_machine) {
             console.show_tail();
         }
         result

@@ -33,7 +33,7 @@ use self::vcpu::Vcpu;
 use self::vm::Vm;
 use crate::channel::{Kind, Sink};
 use crate::console::Console;
-use crate::exit::{OutputClosed, TimedOut};
+use crate::exit::{TimedOut, concerns_machine};
 use crate::pmu::PmuOptions;
 
 /// Everything that defines a guest.
@@ -118,7 +118,7 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
         });
     }
 
-    if result.as_ref().is_err_and(|e| !e.is::<OutputClosed>()) {
+    if result.as_ref().is_err_and(concerns_machine) {
         console.show_tail();
     }
     vcpus.iter_mut().for_each(|vcpu| vcpu.add_to(&mut totals));
