@@ -15,7 +15,7 @@ pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
 pub use crate::source::fuzz::tracer;
-pub use crate::source::records::fuzz::recording;
+pub use crate::source::records::fuzz::{recording, ring};
 pub use crate::trace::fuzz::interpreter;
 
 #[cfg(test)]
@@ -62,6 +62,18 @@ mod tests {
     fn a_trace_neither_writes_to_the_guest_nor_holds_it_up() {
         let samples = seeded(500, 1500, tracer);
         assert!(samples > 500, "{samples} samples");
+    }
+
+    #[test]
+    fn no_record_gives_the_guest_an_address_that_is_not_its_own() {
+        let samples = seeded(1000, 1000, recording);
+        assert!(samples > 200, "{samples} samples");
+    }
+
+    #[test]
+    fn a_ring_gives_each_whole_record_once() {
+        let records = seeded(500, 1000, ring);
+        assert!(records > 300, "{records} records");
     }
 
     #[cfg(feature = "serde")]

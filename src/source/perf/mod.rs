@@ -7,7 +7,7 @@ mod event;
 pub(crate) mod file;
 pub(crate) mod record;
 mod ring;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod writer;
 
 pub(crate) use event::PerfEvent;
