@@ -14,7 +14,7 @@ _start: mov     $9, %eax                // mmap
         xor     %r9d, %r9d
         syscall
         lea     0x1000(%rax), %rbx
-        mov     $200000000, %ecx
+        mov     $60000000, %ecx
 load:   mov     (%rbx), %rax
 forth:  jmp     count
         nop

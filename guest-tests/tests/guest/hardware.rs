@@ -36,6 +36,10 @@ static GUEST: Suite = Suite::new("hardware", |plan| {
             "branches",
             "perf record -e cycles:upp -b -c 10000000 hot 1 10000000",
         )
+        .case(
+            "miss",
+            "perf record -e cache-misses:upp -d -c 10000000 hot 5",
+        )
         .case("storm", "perf record -e cycles:u -c 1 hot 1")
         .case(
             "topdown",
@@ -69,6 +73,13 @@ fn overflows_give_a_true_profile() {
 fn precise_samples_have_true_branches() {
     let stacks = GUEST.passed("branches").recording().branch_stacks();
     assert_true_stacks(&Program::workload("hot"), &stacks);
+}
+
+#[test]
+fn without_host_records_a_precise_miss_has_no_data_address() {
+    let addresses = GUEST.passed("miss").recording().fields("addr");
+    assert!(!addresses.is_empty());
+    assert!(addresses.iter().all(|a| a == "0"), "{addresses:?}");
 }
 
 #[test]

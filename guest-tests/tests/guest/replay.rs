@@ -11,14 +11,13 @@ use std::sync::LazyLock;
 
 use vm_pmu_guest_tests::{Plan, Recording, Run, Suite, repository, scratch};
 
-const ACCESS: &str = "ip,addr,data_src,weight";
 const LOADS: &str = "skylake-load-latency.data";
 const INTEL_BRANCHES: &str = "skylake-pebs-lbr.data";
 const AMD_BRANCHES: &str = "amd-lbr.data";
 
 /// Outlasts any of the files, even where each sample takes long.
-const BUSY: &str = "-c 10000000 hot 20";
-const BOTH_BUSY: &str = "-c 10000000 sh -c 'taskset 1 hot 10 & taskset 2 hot 10; wait'";
+const BUSY: &str = "-c 10000000 hot 8";
+const BOTH_BUSY: &str = "-c 10000000 sh -c 'taskset 1 hot 4 & taskset 2 hot 4; wait'";
 
 /// What Linux makes of each of Ice Lake's 16 data sources, with a hit in the TLB.
 #[rustfmt::skip]
@@ -110,6 +109,13 @@ fn both(name: &str, suite: &Suite) -> Option<(Recording, Recording)> {
     Some((Recording::new(real(name)), guest))
 }
 
+/// One line for each sample, without the padding, which depends on the earlier lines.
+fn accesses(recording: &Recording) -> Vec<String> {
+    let squeeze = |line: &String| Vec::from_iter(line.split_whitespace()).join(" ");
+    let lines = recording.fields("ip,addr,data_src,weight");
+    lines.iter().map(squeeze).collect()
+}
+
 /// The stacks that are not empty, without their empty entries.
 fn stacks(recording: &Recording) -> Vec<Vec<(u64, u64, char, u16)>> {
     let stacks = recording.branch_stacks().into_iter().map(|stack| {
@@ -127,11 +133,11 @@ fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 // Large PEBS is stamped when it is read, so the order across vCPUs is not the guest's to see.
 #[test]
 fn two_vcpus_get_each_load_and_store_once() {
-    let mut expected = Recording::new(&*WRITTEN).fields(ACCESS);
+    let mut expected = accesses(&Recording::new(&*WRITTEN));
     expected.retain(|line| line.contains("OP LOAD") || line.contains("OP STORE"));
     assert_eq!(expected.len(), 18);
     let guest = OF_WRITTEN.passed("record").recording();
-    assert_eq!(sorted(guest.fields(ACCESS)), sorted(expected));
+    assert_eq!(sorted(accesses(&guest)), sorted(expected));
     for line in guest.fields("event,addr,data_src") {
         assert_eq!(
             line.contains("mem-loads"),
@@ -153,7 +159,7 @@ fn two_vcpus_get_each_branch_stack_once() {
 #[test]
 fn skylakes_loads_reach_an_intel_guest_whole_and_in_order() {
     if let Some((file, guest)) = both(LOADS, &OF_LOADS) {
-        assert_eq!(guest.fields(ACCESS), file.fields(ACCESS));
+        assert_eq!(accesses(&guest), accesses(&file));
         assert_eq!(guest.samples().len(), 14);
     }
 }
