@@ -132,8 +132,8 @@ pub fn ring(data: &[u8]) -> u64 {
     let tail = input.number();
     let mut unread = records(&mut input);
     input.damage(&mut unread);
-    let len =
-        (unread.len() as u64).wrapping_add(input.one_in(8).then(|| input.number()).unwrap_or(0));
+    let excess = if input.one_in(8) { input.number() } else { 0 };
+    let len = (unread.len() as u64).wrapping_add(excess);
     let head = tail.wrapping_add(len);
 
     let mut page = unread.clone();
