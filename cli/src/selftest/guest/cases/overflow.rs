@@ -14,6 +14,8 @@ use crate::selftest::guest::move_to;
 use crate::selftest::guest::programs::{self, Instruction, SPIN, STEP, STEP_TRAPS};
 use crate::selftest::settings::Settings;
 
+const LEAST_PERIODS: u64 = 8;
+
 /// Checks that each period ends in a sample of the program.
 ///
 /// Unless counts are exact, a PMU may merge overflows, so periods are long and half may be missed.
@@ -25,7 +27,13 @@ fn check_interrupts(settings: &Settings, counting: Attr) -> Result<String> {
         attr.sample_period = (trial.counts[0] / 4).max(1000);
         rounds *= 3;
     }
-    let run = measure::run(&[attr], SPIN, rounds)?;
+    let mut run = measure::run(&[attr], SPIN, rounds)?;
+    // A busy host can inflate the trial, and so leave too few periods to judge.
+    for factor in [2, 4, 8, 16] {
+        if run.counts[0] / attr.sample_period < LEAST_PERIODS {
+            run = measure::run(&[attr], SPIN, factor * rounds)?;
+        }
+    }
     for sample in &run.samples {
         Instruction::at(sample.ip)?;
     }
