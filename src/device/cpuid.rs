@@ -5,12 +5,14 @@
 use super::registers::flag;
 use super::{Feature, Profile, ibs};
 use crate::spec::amd::CORE_COUNTERS;
+use crate::spec::caches;
 use crate::spec::generation::COUNTER_WIDTH;
 use crate::spec::lbr::{LBR_DEPTHS, LbrFormat};
 use crate::spec::model::{Identity, Vendor};
 
 const VENDOR: u32 = 0;
 const FEATURES: u32 = 1;
+const CACHE_DESCRIPTORS: u32 = 2;
 const CACHES: u32 = 4;
 const STRUCTURED_FEATURES: u32 = 7;
 const PERFMON: u32 = 0xa;
@@ -20,6 +22,8 @@ const ARCH_LBR: u32 = 0x1c;
 const PERFMON_EXTENDED: u32 = 0x23;
 const EXTENDED: u32 = 0x8000_0000;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const AMD_L1: u32 = 0x8000_0005;
+const AMD_L2_AND_L3: u32 = 0x8000_0006;
 const EXTENDED_SIZES: u32 = 0x8000_0008;
 const AMD_IBS: u32 = 0x8000_001b;
 const AMD_CACHES: u32 = 0x8000_001d;
@@ -192,11 +196,25 @@ impl Leaves<'_> {
 
     /// Linux looks for an Intel CPU's caches in leaf 4, which has the layout of AMD's leaf.
     fn describe_caches_as_intel(&mut self) {
-        let caches = self.0.iter().filter(|leaf| leaf.function == AMD_CACHES);
-        for cache in caches.copied().collect::<Vec<_>>() {
-            let leaf = self.entry(CACHES, cache.index);
+        // glibc reads leaf 4 only if descriptor 0xFF sends it there, and else finds no line size.
+        self.entry(CACHE_DESCRIPTORS, 0).fill([0xff01, 0, 0, 0]);
+        let all = |function| self.0.iter().filter(move |leaf| leaf.function == function);
+        let older = |function| {
+            all(function)
+                .next()
+                .map_or([0; 2], |leaf| [leaf.ecx, leaf.edx])
+        };
+        let listed = all(AMD_CACHES).filter(|leaf| leaf.eax != 0);
+        let mut caches: Vec<_> = listed
+            .map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+            .collect();
+        if caches.is_empty() {
+            caches.extend(caches::deterministic(older(AMD_L1), older(AMD_L2_AND_L3)));
+        }
+        for (index, registers) in (0..).zip(caches.into_iter().chain([[0; 4]])) {
+            let leaf = self.entry(CACHES, index);
             leaf.indexed = true;
-            leaf.fill([cache.eax, cache.ebx, cache.ecx, cache.edx]);
+            leaf.fill(registers);
         }
     }
 }

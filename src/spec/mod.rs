@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod amd;
+pub(crate) mod caches;
 mod classify;
 pub(crate) mod constraints;
 pub(crate) mod event;
