@@ -52,6 +52,12 @@ pub fn assert_real_ips(program: &Program, samples: &[Sample]) {
 /// Asserts that all branches are real and join up, and that 90% of the stacks are full.
 #[track_caller]
 pub fn assert_true_stacks(program: &Program, stacks: &[Vec<Branch>]) {
+    assert_true_stacks_of(FULL_STACK, program, stacks);
+}
+
+/// The same, for an LBR of another depth.
+#[track_caller]
+pub fn assert_true_stacks_of(depth: usize, program: &Program, stacks: &[Vec<Branch>]) {
     assert!(!stacks.is_empty(), "no samples");
     for (index, stack) in stacks.iter().enumerate() {
         if let Err(error) = program.check_stack(stack) {
@@ -59,7 +65,7 @@ pub fn assert_true_stacks(program: &Program, stacks: &[Vec<Branch>]) {
             panic!("sample {index}: {error}\n{entries:x?}");
         }
     }
-    let full = stacks.iter().filter(|s| s.len() == FULL_STACK).count();
+    let full = stacks.iter().filter(|s| s.len() == depth).count();
     println!("{full} of {} stacks are full", stacks.len());
     assert!(full * 10 >= stacks.len() * 9, "too few full stacks");
 }

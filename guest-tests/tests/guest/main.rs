@@ -3,14 +3,19 @@
 //! Tests that boot guests. They share one binary, so that they link once and share the limit on
 //! parallel guests.
 
+mod bolt;
+mod branches;
 mod checks;
 mod command;
+mod counts;
 mod hardware;
 mod hosts;
 mod install;
 mod migration;
 mod mistakes;
+mod models;
 mod perf;
+mod precise;
 mod quick_start;
 mod records;
 mod replay;

@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The `exact` source, against programs whose every instruction is known.
+
+use vm_pmu_guest_tests::{Counts, Plan, Suite, execution};
+
+use crate::models::{RECORD, SPR_EXACT, SPR_EXACT_TWO_CPUS, UNDISTURBED, ZEN4_EXACT};
+
+const PROGRAMS: [&str; 9] = [
+    "count_loop",
+    "count_mix",
+    "count_syscalls",
+    "count_faults",
+    "count_signal",
+    "count_fork",
+    "count_exec",
+    "count_threads",
+    "count_rep",
+];
+
+/// An event, and its true count.
+type Event = (&'static str, fn(&Counts) -> u64);
+
+/// The raw codes are those of Intel's list for Sapphire Rapids. SYSCALL is a far branch.
+const INTEL_EVENTS: &[Event] = &[
+    ("instructions:u", |known| known.instructions),
+    ("branches:u", |known| known.branches + known.syscalls),
+    ("r11c4:u", |known| known.conditional),
+    ("r20c4:u", |known| known.taken),
+    ("r02c4:u", |known| known.calls),
+    ("r08c4:u", |known| known.returns),
+    ("r81d0:u", |known| known.loads),
+    ("r82d0:u", |known| known.stores),
+];
+
+const AMD_EVENTS: &[Event] = &[
+    ("instructions:u", |known| known.instructions),
+    ("branches:u", |known| known.branches + known.syscalls),
+    ("ex_ret_cond:u", |known| known.conditional),
+    ("ex_ret_near_ret:u", |known| known.returns),
+];
+
+const RUNS: usize = 10;
+
+fn counting(plan: Plan, events: &[Event], runs: usize) -> Plan {
+    let events: Vec<_> = events.iter().map(|(name, _)| *name).collect();
+    PROGRAMS
+        .iter()
+        .fold(plan.workloads(PROGRAMS), |plan, program| {
+            // Only -v prints each run's counts.
+            let events = events.join(",");
+            plan.case(
+                *program,
+                format!("perf stat -v -r {runs} -e {events} $(which {program})"),
+            )
+        })
+}
+
+pub fn on_intel(plan: Plan) -> Plan {
+    counting(plan, INTEL_EVENTS, RUNS)
+}
+
+pub fn on_amd(plan: Plan) -> Plan {
+    counting(plan, AMD_EVENTS, 2)
+}
+
+pub fn sampling(plan: Plan) -> Plan {
+    let twelve = ["instructions:u,branches:u,r11c4:u,r20c4:u"; 3].join(",");
+    let every_1000 =
+        format!("{UNDISTURBED} {RECORD} --per-thread -e instructions:upp -c 1000 count_mix");
+    plan.case(
+        "pseudo",
+        "perf stat -x ';' -e cpu/event=0xc0,umask=0x0/u,cpu/event=0x0,umask=0x1/u count_mix",
+    )
+    .case(
+        "multiplex",
+        format!("perf stat -x ';' -e {twelve} count_syscalls"),
+    )
+    .case("every-1000", every_1000)
+}
+
+fn assert_true_counts(guest: &Suite, events: &[Event], runs: usize) {
+    for program in PROGRAMS {
+        let (log, known) = (guest.passed(program).stderr_text(), Counts::known(program));
+        for (event, truth) in events {
+            let count = |line: &str| {
+                let counts = line.strip_prefix(event)?.strip_prefix(": ")?;
+                counts.split(' ').next()?.parse().ok()
+            };
+            let counts: Vec<u64> = log.lines().filter_map(count).collect();
+            assert_eq!(counts, vec![truth(&known); runs], "{event} of {program}");
+        }
+    }
+}
+
+#[test]
+fn counts_are_true_on_one_vcpu() {
+    assert_true_counts(&SPR_EXACT, INTEL_EVENTS, RUNS);
+}
+
+#[test]
+fn counts_are_true_on_two_vcpus() {
+    assert_true_counts(&SPR_EXACT_TWO_CPUS, INTEL_EVENTS, RUNS);
+}
+
+#[test]
+fn counts_are_true_on_amd() {
+    assert_true_counts(&ZEN4_EXACT, AMD_EVENTS, 2);
+}
+
+#[test]
+fn the_pseudo_encoding_counts_instructions() {
+    let stat = SPR_EXACT.passed("pseudo").stat();
+    for event in ["cpu/event=0xc0,umask=0x0/u", "cpu/event=0x0,umask=0x1/u"] {
+        assert_eq!(stat.count(event), Counts::known("count_mix").instructions);
+    }
+}
+
+#[test]
+fn twelve_events_multiplex() {
+    let lines = SPR_EXACT.passed("multiplex").stat().0;
+    assert_eq!(lines.len(), 12);
+    assert!(lines.iter().any(|line| line.running < 100.0), "{lines:?}");
+    for line in lines {
+        assert!(
+            line.value.parse::<u64>().is_ok_and(|count| count > 0),
+            "{line:?}"
+        );
+    }
+}
+
+#[test]
+fn samples_fall_on_every_thousandth_instruction() {
+    let samples = SPR_EXACT.passed("every-1000").recording().samples();
+    let history = execution("count_mix", &[]);
+    let expected: Vec<_> = history
+        .iter()
+        .skip(999)
+        .step_by(1000)
+        .map(|step| step.ip)
+        .collect();
+    assert_eq!(
+        Vec::from_iter(samples.iter().map(|sample| sample.ip)),
+        expected
+    );
+}

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! One guest for each model and source. Each topic adds its cases to those that it needs.
+
+use vm_pmu_guest_tests::{Plan, Suite};
+
+use crate::{bolt, branches, counts, precise};
+
+/// `perf record` without the build IDs and BPF records, which take seconds under emulation.
+pub const RECORD: &str = "perf record -B -N --no-bpf-event";
+
+/// Runs the rest of a case so that nothing switches its program out.
+pub const UNDISTURBED: &str = "echo 0 > /sys/kernel/debug/sched/fair_server/cpu0/runtime
+    echo -1 > /proc/sys/kernel/sched_rt_runtime_us
+    unswitched";
+
+fn guest(plan: Plan, model: &str, counters: &str, topics: &[fn(Plan) -> Plan]) -> Plan {
+    let plan = plan
+        .options(["--model", model, "--counters", counters])
+        .workloads(["unswitched"]);
+    topics.iter().fold(plan, |plan, topic| topic(plan))
+}
+
+pub static ICX_EXACT: Suite = Suite::new("icx-exact", |plan| {
+    guest(
+        plan,
+        "icx",
+        "exact",
+        &[branches::filters, branches::call_stacks],
+    )
+});
+
+pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
+    let topics = [
+        counts::on_intel,
+        counts::sampling,
+        branches::filters,
+        branches::call_stacks,
+    ];
+    guest(plan, "spr", "exact", &topics)
+});
+
+pub static SPR_EXACT_TWO_CPUS: Suite = Suite::new("spr-exact-two-cpus", |plan| {
+    guest(plan, "spr", "exact", &[counts::on_intel]).options(["--cpus", "2"])
+});
+
+pub static SRF_EXACT: Suite = Suite::new("srf-exact", |plan| {
+    guest(
+        plan,
+        "srf",
+        "exact",
+        &[branches::counters, precise::memory_exactly],
+    )
+});
+
+pub static ZEN4_EXACT: Suite = Suite::new("zen4-exact", |plan| {
+    guest(plan, "zen4", "exact", &[counts::on_amd, branches::on_amd])
+});
+
+pub static ICX_CLOCK: Suite = Suite::new("icx-clock", |plan| {
+    guest(
+        plan,
+        "icx",
+        "clock",
+        &[precise::memory, precise::registers, branches::kernel],
+    )
+});
+
+pub static SPR_CLOCK: Suite = Suite::new("spr-clock", |plan| {
+    let topics = [
+        precise::memory,
+        precise::registers,
+        precise::sharing,
+        branches::kernel,
+        branches::ratio,
+        bolt::profile,
+    ];
+    guest(plan, "spr", "clock", &topics)
+});
+
+pub static GNR_CLOCK: Suite = Suite::new("gnr-clock", |plan| {
+    guest(plan, "gnr", "clock", &[precise::memory, precise::registers])
+});
+
+pub static ZEN4_CLOCK: Suite = Suite::new("zen4-clock", |plan| {
+    guest(plan, "zen4", "clock", &[precise::memory, precise::on_amd])
+});
+
+#[test]
+fn no_model_upsets_the_kernel_or_loses_the_guest() {
+    let exact = [
+        &ICX_EXACT,
+        &SPR_EXACT,
+        &SPR_EXACT_TWO_CPUS,
+        &SRF_EXACT,
+        &ZEN4_EXACT,
+    ];
+    for guest in exact {
+        guest.assert_clean_log();
+        assert_eq!(guest.total("traces_lost"), 0);
+    }
+    for guest in [&ICX_CLOCK, &SPR_CLOCK, &GNR_CLOCK, &ZEN4_CLOCK] {
+        guest.assert_clean_log();
+    }
+}
