@@ -27,7 +27,8 @@ pub fn workload_source(name: &str) -> PathBuf {
 /// Compiles a workload, once per process, and returns the program's path.
 ///
 /// Programs are static and not position-independent, so that their addresses at run time are the
-/// ones that objdump prints. Those in assembly have no C library.
+/// ones that objdump prints. Those in assembly have no C library, and are for 32 bits if their name
+/// ends in `_32`.
 #[track_caller]
 pub fn workload(name: &str) -> PathBuf {
     static BUILT: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -46,6 +47,7 @@ pub fn workload(name: &str) -> PathBuf {
             Command::new("gcc")
                 .args(["-static", "-no-pie", "-fno-pie", "-Wl,--build-id"])
                 .args(language_flags)
+                .args(name.ends_with("_32").then_some("-m32"))
                 .arg(source)
                 .arg("-o")
                 .arg(&program),

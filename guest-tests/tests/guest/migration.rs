@@ -17,6 +17,15 @@ static MIGRATING: Suite = Suite::new("migrating", |plan| {
     });
     counted
         .workloads(EVENTFUL)
+        .workloads(["calls_32", "debugger"])
+        .case(
+            "compat",
+            format!("perf stat -o /dev/null -e task-clock env | wc -l; {STAT} calls_32"),
+        )
+        .case(
+            "debugged",
+            format!("{STAT} sh -c 'debugger step; debugger watch 1 0'"),
+        )
         .options(["--migrate-every", "50"])
         .options(baseline())
         .case("hidden", "perf stat -x ';' -e branches:u true")
@@ -101,6 +110,20 @@ fn no_record_is_lost_or_doubled_in_new_pmus() {
 #[test]
 fn no_record_is_lost_or_doubled_in_new_processes() {
     assert_each_record_once(&RESPAWNING);
+}
+
+#[test]
+fn a_32_bit_program_is_counted_exactly() {
+    let case = MIGRATING.passed("compat");
+    let variables: u64 = case.stdout_text().trim().parse().unwrap();
+    // Linux's vDSO saves three registers and the stack pointer, enters, restores them and returns.
+    let expected = 13 + 3 * variables + 20 * (2007 + 9);
+    assert_eq!(case.stat().count("instructions:u"), expected);
+}
+
+#[test]
+fn a_debugger_works_under_exact_counting() {
+    assert_eq!(MIGRATING.passed("debugged").stdout_text(), "200\n5\n");
 }
 
 #[test]

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The guest's own debuggers, watchdog, CPU hot-plug, 32-bit programs and kexec, beside its PMU.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use vm_pmu_guest_tests::{Program, Recording, Run, Suite, read_text, workload};
+
+use crate::checks::{assert_real_ips, assert_true_stacks};
+
+const RECORD: &str = "perf record -BN --no-bpf-event";
+
+static GUEST: Suite = Suite::new("living", |plan| {
+    let traced = format!("{RECORD} -e cycles:pp -b -c 1000000");
+    let online = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
+    let watchdog = |state| format!("echo {state} >/proc/sys/kernel/nmi_watchdog");
+    plan.options(["--cpus", "2", "--counters", "clock"])
+        .workloads(["debugger", "hot", "calls_32"])
+        .case(
+            "during",
+            format!(
+                "{traced} sh -c 'debugger step; debugger watch 1 0'
+                perf stat -o stat -e cycles sh -c 'debugger step; debugger watch 3 0'"
+            ),
+        )
+        // The pause lets the PMU find that it is no longer in use.
+        .case("after", "sleep 2; debugger step; debugger watch 4 0")
+        .case(
+            "watchdog",
+            format!(
+                "{}; debugger step; debugger watch 3 500; debugger watch 4 500
+                cat /proc/sys/kernel/nmi_watchdog; {}",
+                watchdog(1),
+                watchdog(0)
+            ),
+        )
+        .case(
+            "hotplug",
+            format!(
+                "{RECORD} -o all.data -a -e cycles:pp -c 10000000 sh -c '{}; hot 1; {}'
+                {RECORD} -e cycles:upp -b -c 1000000 taskset 2 hot 1",
+                online(0),
+                online(1)
+            ),
+        )
+        .case(
+            "compat",
+            format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
+        )
+        .case(
+            "period-1",
+            format!("{RECORD} -e cycles -c 1 hot 1 && {RECORD} -e cycles:pp -b -c 1 hot 1"),
+        )
+});
+
+fn printed(case: &str) -> Vec<u64> {
+    let text = GUEST.passed(case).stdout_text();
+    text.lines().map(|line| line.parse().unwrap()).collect()
+}
+
+/// The samples in `program`, which must be at its instructions, with true branches.
+fn assert_true_profile(program: &str, recording: &Recording) {
+    let program = Program::workload(program);
+    let (mut samples, mut stacks) = (Vec::new(), Vec::new());
+    for (sample, stack) in recording
+        .samples()
+        .into_iter()
+        .zip(recording.branch_stacks())
+    {
+        // The others are in the programs that start it, or pass through the vDSO.
+        let inside = |address| program.instruction(address).is_some();
+        if ["three_quarters", "one_quarter", "_start"].contains(&&*sample.symbol)
+            && stack.iter().all(|branch| inside(branch.to))
+        {
+            samples.push(sample);
+            stacks.push(stack);
+        }
+    }
+    assert_real_ips(&program, &samples);
+    assert_true_stacks(&program, &stacks);
+}
+
+#[test]
+fn stepping_and_watchpoints_work_during_a_profile() {
+    assert_eq!(printed("during"), [200, 5, 200, 15]);
+}
+
+#[test]
+fn stepping_and_all_four_watchpoints_work_after_a_profile() {
+    assert_eq!(printed("after"), [200, 20]);
+}
+
+#[test]
+fn the_nmi_watchdog_leaves_three_watchpoints_and_the_host_says_so() {
+    assert_eq!(printed("watchdog"), [200, 15, 15, 1]);
+    assert!(GUEST.total("guest_breakpoints_late") > 0);
+    assert!(GUEST.total("guest_breakpoints_displaced") > 0);
+    for warning in ["30 ms late", "out of effect"] {
+        assert_eq!(GUEST.host_log().matches(warning).count(), 1);
+    }
+}
+
+#[test]
+fn a_cpu_profiles_after_it_was_offline() {
+    let case = GUEST.passed("hotplug");
+    assert!(
+        case.dmesg.contains("CPU 1 is now offline"),
+        "{}",
+        case.dmesg
+    );
+    assert_true_profile("hot", &case.recording());
+}
+
+#[test]
+fn a_32_bit_program_has_a_true_profile() {
+    assert_true_profile("calls_32", &GUEST.passed("compat").recording());
+}
+
+#[test]
+fn a_program_that_is_sampled_with_a_period_of_one_finishes() {
+    assert!(!GUEST.passed("period-1").recording().samples().is_empty());
+    assert!(GUEST.host_log().lines().count() < 10);
+}
+
+/// Runs once in each kernel, with the paths of the bzImage, `kexec` and `hot`.
+const KEXEC: &str = r#"
+    if grep -q second-kernel /proc/cmdline; then
+        perf record -BN --no-bpf-event -e cycles:upp -b -c 1000000 "$3" 1
+        dmesg >kernel.log
+        exit
+    fi
+    cd /
+    find . -xdev ! -path "./tmp/*" | cpio -o -H newc >/tmp/initramfs
+    perf record -BN --no-bpf-event -o /tmp/first.data -a -e cycles:pp -b -c 100000000 \
+        "$2" "$1" /tmp/initramfs "$(cat /proc/cmdline) second-kernel"
+"#;
+
+/// The bzImage that `vm-pmu` has fetched.
+fn fetched_kernel() -> PathBuf {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let caches = variable("XDG_CACHE_HOME").unwrap_or(env::home_dir().unwrap().join(".cache"));
+    let cache = variable("VM_PMU_CACHE").unwrap_or(caches.join("vm-pmu"));
+    let entries = |dir| {
+        fs::read_dir(dir)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path())
+    };
+    let mut files = entries(cache).flat_map(|package| entries(package.join("boot")));
+    files
+        .find(|file| file.to_string_lossy().contains("/vmlinuz"))
+        .unwrap()
+}
+
+#[test]
+#[ignore = "long"]
+fn a_kernel_that_kexec_starts_in_mid_profile_can_profile() {
+    Run::new("kexec-fetch")
+        .args(["probe", "--host", "emulated"])
+        .output()
+        .success();
+    let files = [fetched_kernel(), workload("kexec"), workload("hot")];
+    let mut run = Run::new("kexec");
+    run.args(["run", "--out", "out", "--memory", "1G"]);
+    for file in &files {
+        run.args(["--copy"]).args([file]);
+    }
+    run.args(["--", "sh", "-ec", KEXEC, "sh"])
+        .args(files)
+        .output()
+        .success();
+    let log = read_text(run.dir().join("out/kernel.log"));
+    assert!(
+        log.contains("second-kernel") && !log.contains("Call Trace"),
+        "{log}"
+    );
+    assert_true_profile("hot", &Recording::new(run.dir().join("out/perf.data")));
+}
