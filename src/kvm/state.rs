@@ -14,3 +14,6 @@ use crate::device::DeviceState;
 pub struct VcpuState {
     pub(super) device: DeviceState,
 }
+
+#[cfg(all(test, feature = "serde"))]
+mod tests;

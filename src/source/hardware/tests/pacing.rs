@@ -2,6 +2,8 @@
 
 //! The source's use of host events and of its timer, with a kernel and a clock that are made up.
 
+mod migration;
+
 use std::cell::RefCell;
 use std::sync::Mutex;
 
