@@ -1,6 +1,62 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! A performance monitoring unit for KVM guests, in userspace.
+//!
+//! An unmodified guest sees a modern PMU, and its own `perf` works, on a stock host kernel.
+//!
+//! # Embedding
+//!
+//! A VMM makes one [`VmPmu`] for each VM and one [`VcpuPmu`] for each vCPU, and shows the latter
+//! every exit. The VM needs KVM's in-kernel local APIC.
+//!
+//! ```no_run
+//! use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+//! use kvm_ioctls::Kvm;
+//! use vm_pmu::{Claim, Config, Host, VmPmu};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let memory = vm_memory::GuestMemoryMmap::<()>::new();
+//! let kvm = Kvm::new()?;
+//! let vm = kvm.create_vm()?;
+//! vm.create_irq_chip()?;
+//! let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+//!
+//! // Once for the VM, before its first vCPU.
+//! let vm_pmu = VmPmu::new(&Host::probe(&kvm)?, &vm, &cpuid, &Config::default())?;
+//! vm_pmu.install_msr_filter(&vm)?;
+//!
+//! // Once for each vCPU.
+//! let mut vcpu = vm.create_vcpu(0)?;
+//! vm_pmu.patch_cpuid(&mut cpuid)?;
+//! vcpu.set_cpuid2(&cpuid)?;
+//! let mut pmu = vm_pmu.create_vcpu(&vcpu, &memory)?;
+//!
+//! // On the vCPU's thread.
+//! pmu.bind_thread()?;
+//! loop {
+//!     pmu.before_run(&mut vcpu)?;
+//!     let exit = vcpu.run();
+//!     if pmu.handle_exit(&exit) == Claim::Mine {
+//!         continue;
+//!     }
+//!     // Serve the exit as before. After EINTR, go round again.
+//! }
+//! # }
+//! ```
+//!
+//! | If the VMM | It uses |
+//! |---|---|
+//! | Takes snapshots | [`VcpuPmu::save`], [`VcpuPmu::restore`] and the `serde` feature |
+//! | Moves guests between unlike hosts | [`Config::baseline`] and [`Config::max_counters`] |
+//! | Reads or writes a vCPU's registers | [`VcpuPmu::settle`] first |
+//! | Resets a vCPU in place | [`VcpuPmu::reset`] |
+//! | Has an MSR filter | [`VmPmu::msr_ranges`] and [`VmPmu::msr_exit_reasons`] |
+//! | Has seccomp filters | [`Thread::syscalls`] |
+//! | Uses `SIGRTMIN + 1` | [`Config::kick_signal`] |
+//! | Has a debugger | [`VcpuPmu::set_guest_debug`] |
+//!
+//! In the repository, `examples/embed` is a whole VMM, `docs/embedding.md` has the rules and limits,
+//! and `docs/threat-model.md` says what a hostile guest can do.
 
 #![allow(dead_code, unused_imports)]
 
