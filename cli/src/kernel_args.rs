@@ -7,8 +7,11 @@ const COMMON: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k 8250.nr_
     i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check";
 
 /// For kernels on an emulated CPU, which is slow, and stalls whenever the real host is busy.
+///
+/// QEMU runs SYSENTER where an AMD processor would let KVM emulate it, and so with half of its target
+/// address. Without their vDSO, 32-bit programs do not use it.
 const EMULATED: &str = "tsc=reliable nosoftlockup init_on_alloc=0 audit=0 \
-    rcupdate.rcu_cpu_stall_suppress=1";
+    rcupdate.rcu_cpu_stall_suppress=1 vdso32=0";
 
 /// `mitigations=off` overrides `pti=on`, so these stand in for it when both are wanted.
 const MITIGATIONS_OFF_BUT_PTI: &str = "nospectre_v1 nospectre_v2 spectre_bhi=off retbleed=off \

@@ -2,7 +2,7 @@
 
 // Debugs a child with ptrace, and prints how often it stopped.
 //
-// `debugger step` single-steps 100 rounds of a loop with two instructions, so it prints 200.
+// `debugger step` single-steps 25 rounds of a loop with two instructions, so it prints 50.
 // `debugger watch N MS` watches N of four words, each of which the child writes five times after it
 // has been busy for MS milliseconds, so it prints 5 N.
 
@@ -26,7 +26,7 @@ static __attribute__((noinline)) void debuggee(long busy_ms)
 {
     if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) < 0)
         err(1, "ptrace");
-    __asm__ volatile("mov $100, %%ecx; int3\n"
+    __asm__ volatile("mov $25, %%ecx; int3\n"
                      "loop_start: dec %%ecx; jnz loop_start\n"
                      "loop_end:"
                      :

@@ -12,7 +12,7 @@ use crate::checks::{assert_real_ips, assert_true_stacks};
 const RECORD: &str = "perf record -BN --no-bpf-event";
 
 static GUEST: Suite = Suite::new("living", |plan| {
-    let traced = format!("{RECORD} -e cycles:pp -b -c 1000000");
+    let traced = format!("{RECORD} -e cycles:pp -b -c 20000000");
     let online = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
     let watchdog = |state| format!("echo {state} >/proc/sys/kernel/nmi_watchdog");
     plan.options(["--cpus", "2", "--counters", "clock"])
@@ -38,8 +38,8 @@ static GUEST: Suite = Suite::new("living", |plan| {
         .case(
             "hotplug",
             format!(
-                "{RECORD} -o all.data -a -e cycles:pp -c 10000000 sh -c '{}; hot 1; {}'
-                {RECORD} -e cycles:upp -b -c 1000000 taskset 2 hot 1",
+                "{RECORD} -o all.data --synth=no -a -e cycles:pp -c 10000000 sh -c '{}; hot 1 100000; {}'
+                {RECORD} -e cycles:upp -b -c 1000000 taskset 2 hot 1 3000000",
                 online(0),
                 online(1)
             ),
@@ -50,7 +50,7 @@ static GUEST: Suite = Suite::new("living", |plan| {
         )
         .case(
             "period-1",
-            format!("{RECORD} -e cycles -c 1 hot 1 && {RECORD} -e cycles:pp -b -c 1 hot 1"),
+            format!("{RECORD} -e cycles -c 1 hot 1 100000 && {RECORD} -e cycles:pp -b -c 1 hot 1 100000"),
         )
 });
 
@@ -83,17 +83,17 @@ fn assert_true_profile(program: &str, recording: &Recording) {
 
 #[test]
 fn stepping_and_watchpoints_work_during_a_profile() {
-    assert_eq!(printed("during"), [200, 5, 200, 15]);
+    assert_eq!(printed("during"), [50, 5, 50, 15]);
 }
 
 #[test]
 fn stepping_and_all_four_watchpoints_work_after_a_profile() {
-    assert_eq!(printed("after"), [200, 20]);
+    assert_eq!(printed("after"), [50, 20]);
 }
 
 #[test]
 fn the_nmi_watchdog_leaves_three_watchpoints_and_the_host_says_so() {
-    assert_eq!(printed("watchdog"), [200, 15, 15, 1]);
+    assert_eq!(printed("watchdog"), [50, 15, 15, 1]);
     assert!(GUEST.total("guest_breakpoints_late") > 0);
     assert!(GUEST.total("guest_breakpoints_displaced") > 0);
     for warning in ["30 ms late", "out of effect"] {

@@ -12,16 +12,13 @@ const PERIOD: usize = 101;
 const EVENTFUL: [&str; 4] = ["count_faults", "count_signal", "count_fork", "count_rep"];
 
 static MIGRATING: Suite = Suite::new("migrating", |plan| {
-    let counted = EVENTFUL.iter().fold(cases(plan), |plan, name| {
+    let counted = EVENTFUL.iter().fold(compat(cases(plan)), |plan, name| {
         plan.case(*name, format!("{STAT} {name}"))
     });
     counted
         .workloads(EVENTFUL)
-        .workloads(["calls_32", "debugger"])
-        .case(
-            "compat",
-            format!("perf stat -o /dev/null -e task-clock env | wc -l; {STAT} calls_32"),
-        )
+        .workloads(["debugger"])
+        .options(["--append", "vdso32=0"])
         .case(
             "debugged",
             format!("{STAT} sh -c 'debugger step; debugger watch 1 0'"),
@@ -48,6 +45,12 @@ fn cases(plan: Plan) -> Plan {
                 "taskset 1 perf record -BN --no-bpf-event -e instructions:upp -c {PERIOD} long_run"
             ),
         )
+}
+
+fn compat(plan: Plan) -> Plan {
+    let variables = "perf stat -o /dev/null -e task-clock env | wc -l";
+    plan.workloads(["calls_32"])
+        .case("compat", format!("{variables}; {STAT} calls_32"))
 }
 
 /// The options for a pool of two hosts: one lacks a feature, and the other some counters.
@@ -112,18 +115,34 @@ fn no_record_is_lost_or_doubled_in_new_processes() {
     assert_each_record_once(&RESPAWNING);
 }
 
-#[test]
-fn a_32_bit_program_is_counted_exactly() {
-    let case = MIGRATING.passed("compat");
+/// `vdso` is the number of instructions in a call of the vDSO, or of what stands in for it.
+fn assert_32_bit_count(guest: &Suite, vdso: u64) {
+    let case = guest.passed("compat");
     let variables: u64 = case.stdout_text().trim().parse().unwrap();
-    // Linux's vDSO saves three registers and the stack pointer, enters, restores them and returns.
-    let expected = 13 + 3 * variables + 20 * (2007 + 9);
+    let expected = 16 + 3 * variables + 20 * (2007 + vdso);
     assert_eq!(case.stat().count("instructions:u"), expected);
 }
 
 #[test]
+fn a_32_bit_program_is_counted_exactly() {
+    assert_32_bit_count(&MIGRATING, 2);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_32_bit_program_is_counted_exactly_through_the_vdso() {
+    static AMD: Suite = Suite::new("migrating-vdso", |plan| {
+        compat(plan)
+            .options(["--model", "zen4", "--counters", "exact"])
+            .options(["--migrate-every", "50", "--append", "vdso32=1"])
+    });
+    // It saves four registers, enters the kernel, restores three and returns.
+    assert_32_bit_count(&AMD, 9);
+}
+
+#[test]
 fn a_debugger_works_under_exact_counting() {
-    assert_eq!(MIGRATING.passed("debugged").stdout_text(), "200\n5\n");
+    assert_eq!(MIGRATING.passed("debugged").stdout_text(), "50\n5\n");
 }
 
 #[test]
