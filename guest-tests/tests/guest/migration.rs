@@ -28,7 +28,7 @@ static MIGRATING: Suite = Suite::new("migrating", |plan| {
         .case("hidden", "perf stat -x ';' -e branches:u true")
 });
 static RESPAWNING: Suite = Suite::new("respawning", |plan| {
-    cases(plan).options(["--cpus", "2", "--respawn-every", "1500"])
+    cases(plan).options(["--cpus", "2", "--respawn-every", "2000"])
 });
 
 const STAT: &str = "perf stat -x ';' -e instructions:u";
