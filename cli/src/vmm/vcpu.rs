@@ -20,6 +20,9 @@ use super::{Config, Totals, boot, cpuid};
 /// The MSRs that firmware would set: MTRRs on with write-back memory, and fast strings.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
 
+/// On a busy host a migration can outlast the interval, and the guest must still get somewhere.
+const LEAST_EXITS_BETWEEN_MIGRATIONS: u64 = 16;
+
 /// A vCPU and its PMU.
 pub struct Vcpu<'a> {
     vm: &'a Vm,
@@ -93,7 +96,7 @@ impl<'a> Vcpu<'a> {
         let _running = control.enlist();
         filter.map(Filter::apply).transpose()?;
         self.pmu.bind_thread()?;
-        let mut migrated = Instant::now();
+        let (mut migrated, mut exits) = (Instant::now(), 0);
         while !self.finished {
             if control.is_stopping() {
                 self.fd.set_kvm_immediate_exit(1);
@@ -105,12 +108,11 @@ impl<'a> Vcpu<'a> {
             if control.is_stopping() {
                 break;
             }
-            if self
-                .migrate_every
-                .is_some_and(|every| migrated.elapsed() >= every)
-            {
+            exits += 1;
+            let due = |every| migrated.elapsed() >= every;
+            if exits >= LEAST_EXITS_BETWEEN_MIGRATIONS && self.migrate_every.is_some_and(due) {
                 self.migrate().context("cannot migrate the PMU")?;
-                migrated = Instant::now();
+                (migrated, exits) = (Instant::now(), 0);
             }
         }
         Ok(())

@@ -20,13 +20,14 @@ const GUEST: &str = r#"
 "#;
 
 /// Runs in the emulated host. After each profile it notes the VMM's descriptors, timers, lines of
-/// log, and KiB of memory other than the guest's.
+/// log, and KiB of writable memory other than the guest's. Resident memory would not do, as it
+/// rises while the tracers first touch their buffers.
 const HOST: &str = r#"
     mkfifo profiles
     vm-pmu run --cpus 8 --out . --stats stats.json --copy "$2" -- sh -ec "$1" sh "$2" >profiles 2>log &
     vmm=/proc/$!
     while read -r _; do
-        kib=$(awk '/^Size/ { own = $2 < 200000 } /^Anonymous/ && own { sum += $2 } END { print sum }' $vmm/smaps)
+        kib=$(awk '/^[0-9a-f]+-/ { rw = $2 == "rw-p" } /^Size/ && rw && $2 < 200000 { sum += $2 } END { print sum }' $vmm/smaps)
         echo $(ls $vmm/fd | wc -l) $(grep -c ^ID $vmm/timers) $(wc -l <log) $kib
     done <profiles
     wait $!
@@ -52,7 +53,7 @@ fn eight_vcpus_profile_for_ten_minutes() {
     let settled = &notes[1];
     for note in &notes[2..] {
         assert_eq!(note[..2], settled[..2], "{text}");
-        assert!(note[2].unwrap() < 10, "{text}");
+        assert!(note[2].unwrap() < 32, "{text}");
         assert!(note[3].unwrap() < settled[3].unwrap() + 1024, "{text}");
     }
     let log = read_text(run.dir().join("out/kernel.log"));

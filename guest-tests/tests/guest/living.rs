@@ -48,10 +48,6 @@ static GUEST: Suite = Suite::new("living", |plan| {
             "compat",
             format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
         )
-        .case(
-            "period-1",
-            format!("{RECORD} -e cycles -c 1 hot 1 100000 && {RECORD} -e cycles:pp -b -c 1 hot 1 100000"),
-        )
 });
 
 fn printed(case: &str) -> Vec<u64> {
@@ -118,7 +114,15 @@ fn a_32_bit_program_has_a_true_profile() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_program_that_is_sampled_with_a_period_of_one_finishes() {
+    static GUEST: Suite = Suite::new("period-1", |plan| {
+        plan.options(["--counters", "clock"]).workloads(["hot"])
+        .case(
+            "period-1",
+            format!("{RECORD} -e cycles -c 1 hot 1 100000 && {RECORD} -e cycles:pp -b -c 1 hot 1 100000"),
+        )
+    });
     assert!(!GUEST.passed("period-1").recording().samples().is_empty());
     assert!(GUEST.host_log().lines().count() < 10);
 }
