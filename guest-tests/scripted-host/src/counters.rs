@@ -23,7 +23,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use perf_event_open_sys::bindings::{
     DISABLE, ENABLE, PERF_COUNT_SW_CPU_CLOCK, PERF_COUNT_SW_DUMMY, PERF_TYPE_RAW,
-    PERF_TYPE_SOFTWARE, perf_event_attr,
+    PERF_TYPE_SOFTWARE, PERIOD, perf_event_attr,
 };
 
 use crate::kernel;
@@ -42,6 +42,10 @@ const MIXES: [[u64; 8]; 2] = [
     [102, 17, 51, 85, 34, 11, 40, 68],
     [17, 136, 85, 17, 5, 119, 20, 9],
 ];
+
+/// A real counter stops at the exit that its overflow causes. The clock runs on in the host's kernel,
+/// where an emulated processor would do nothing but serve a shorter period.
+const SHORTEST_PERIOD: u64 = 1_000_000;
 
 const SLOTS: u64 = 0x0400;
 /// Instructions, cycles, reference cycles and slots. The last two fit on no general counter.
@@ -179,7 +183,15 @@ impl Pmu {
     }
 
     /// Answers an `ioctl`, unless the kernel is to.
-    pub(crate) fn control(&mut self, fd: c_int, request: u32) -> Option<isize> {
+    pub(crate) fn control(&mut self, fd: c_int, request: u32, argument: usize) -> Option<isize> {
+        if request == PERIOD && self.events.contains_key(&fd) {
+            // SAFETY: the request takes a pointer to a period, from the VMM and from us.
+            return Some(unsafe {
+                let period = SHORTEST_PERIOD.max(*(argument as *const u64));
+                let period = &raw const period as usize;
+                kernel(libc::SYS_ioctl, [fd as _, request as _, period])
+            });
+        }
         let switches = matches!(request, ENABLE | DISABLE);
         let event = self.events.get_mut(&fd).filter(|_| switches)?;
         (event.enabled, event.lost) = (request == ENABLE, false);

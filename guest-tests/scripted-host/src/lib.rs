@@ -102,7 +102,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_in
         pmu().leave_guest(port_write(fd).filter(|_| result == 0));
         result
     } else {
-        let scripted = pmu().control(fd, request as u32);
+        let scripted = pmu().control(fd, request as u32, argument);
         let scripted = scripted.or_else(|| rings().control(fd, request as u32));
         scripted.unwrap_or_else(real)
     };

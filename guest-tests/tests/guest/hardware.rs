@@ -28,13 +28,10 @@ static GUEST: Suite = Suite::new("hardware", |plan| {
     plan.host(ScriptedHost::default())
         .workloads(["hot", "scripted"])
         .case("stat", format!("perf stat -x ';' -e {generic} hot 1"))
-        .case(
-            "record",
-            "perf record -e cycles:u -c 4000000 hot 2 10000000",
-        )
+        .case("record", "perf record -e cycles:u -c 2000000 hot 2 3000000")
         .case(
             "branches",
-            "perf record -e cycles:upp -b -c 10000000 hot 1 10000000",
+            "perf record -e cycles:upp -b -c 10000000 hot 1 3000000",
         )
         .case(
             "miss",
