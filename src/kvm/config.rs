@@ -74,6 +74,9 @@ pub struct Config {
     pub max_counters: Option<u8>,
     /// The signal that takes a vCPU out of the guest. The library installs its handler, so nothing
     /// else in the process may use it. The default is `SIGRTMIN + 1`.
+    ///
+    /// The kernel sends `SIGIO` in its place once the user's limit on queued signals is reached. So
+    /// the handler takes `SIGIO` too, unless the process already handles or ignores that.
     pub kick_signal: libc::c_int,
     /// Catch RDPMC even while the guest has no event open.
     ///

@@ -40,7 +40,20 @@ extern "C" fn on_signal(_: libc::c_int) {
 }
 
 /// Makes `signal` ring the doorbell of the thread that it reaches.
+///
+/// A perf event that cannot queue its signal sends `SIGIO`, which by default ends the process.
 pub(super) fn install_handler(signal: libc::c_int) -> io::Result<()> {
+    // SAFETY: `sigaction` is plain data, for which zero is valid.
+    let mut present: libc::sigaction = unsafe { mem::zeroed() };
+    // SAFETY: without a new action, the call only fills `present`.
+    unsafe { libc::sigaction(libc::SIGIO, ptr::null(), &mut present) };
+    if present.sa_sigaction == libc::SIG_DFL {
+        ring_on(libc::SIGIO)?;
+    }
+    ring_on(signal)
+}
+
+fn ring_on(signal: libc::c_int) -> io::Result<()> {
     // SAFETY: `sigaction` is plain data, for which zero is valid.
     let mut action: libc::sigaction = unsafe { mem::zeroed() };
     action.sa_sigaction = on_signal as *const () as usize;
@@ -135,5 +148,15 @@ impl Drop for Doorbell {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `new` made, and nothing refers to it any more.
         unsafe { libc::munmap(self.run, size_of::<kvm_run>()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_signal_for_a_full_queue_does_not_end_the_process() {
+        super::install_handler(libc::SIGRTMIN() + 1).unwrap();
+        // SAFETY: the call takes an integer.
+        assert_eq!(unsafe { libc::raise(libc::SIGIO) }, 0);
     }
 }

@@ -19,7 +19,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use machine::Machine;
 pub use policy::{EventPolicy, EventPolicyError};
 pub(crate) use probe::{HostPmu, LAP, Unusable};
 

@@ -8,6 +8,7 @@ mod pacing;
 
 use std::collections::BTreeMap;
 
+use super::machine::Machine;
 use super::*;
 use crate::spec::event::Selector;
 use crate::spec::model::{Model, Vendor};
