@@ -58,8 +58,6 @@
 //! In the repository, `examples/embed` is a whole VMM, `docs/embedding.md` has the rules and limits,
 //! and `docs/threat-model.md` says what a hostile guest can do.
 
-#![allow(dead_code, unused_imports)]
-
 #[macro_use]
 mod logging;
 

@@ -67,10 +67,6 @@ impl CounterSet {
         self.0 &= !Self::of(counter).0;
     }
 
-    pub(crate) fn intersection(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-
     pub(crate) fn iter(self) -> impl Iterator<Item = CounterId> {
         let mut rest = self.0;
         std::iter::from_fn(move || {

@@ -35,7 +35,6 @@ pub(crate) const PTE_ADDRESS: u64 = 0x000f_ffff_ffff_f000;
 
 pub(crate) const VECTOR_DB: u8 = 1;
 pub(crate) const VECTOR_BP: u8 = 3;
-pub(crate) const VECTOR_OF: u8 = 4;
 pub(crate) const VECTOR_UD: u8 = 6;
 pub(crate) const VECTOR_GP: u8 = 13;
 pub(crate) const VECTOR_PF: u8 = 14;

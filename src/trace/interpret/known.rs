@@ -58,6 +58,7 @@ impl Known {
 
     /// Whether `registers` hold all that is known. A flag that an instruction leaves undefined is
     /// not known.
+    #[cfg(test)]
     pub(crate) fn agrees(&self, registers: &Registers) -> bool {
         let same = |number: usize| {
             let differs = self.general[number] ^ registers.general[number];
