@@ -94,6 +94,9 @@ const SETUP: &[Syscall] = &[
     call("open", libc::SYS_open),
     call("openat", libc::SYS_openat),
     call("rt_sigaction", libc::SYS_rt_sigaction),
+    // A recording is measured before it is read, with the first in musl and the second in glibc.
+    call("stat", libc::SYS_stat),
+    call("statx", libc::SYS_statx),
     fcntl("F_DUPFD_CLOEXEC", libc::F_DUPFD_CLOEXEC),
     kvm::<()>("KVM_CHECK_EXTENSION", _IOC_NONE, 0x03),
     kvm::<()>("KVM_CREATE_VCPU", _IOC_NONE, 0x41),

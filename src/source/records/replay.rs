@@ -119,6 +119,10 @@ impl Records for Replay {
         // An interrupt without a record can show only the branches.
         let shows = overflow.request.precise || self.fields.branches;
         let Some(mut sample) = shows.then(|| self.next(overflow)).flatten() else {
+            warn_once!(
+                "the recording has nothing left for an event that the guest samples: it gives \
+                 each sample once, and loads and stores only to memory events"
+            );
             return Answer::Nothing;
         };
         let stack = sample.branches.take().unwrap_or_default();

@@ -2,7 +2,9 @@
 
 //! The host's ways to sample, and the event that each needs for a guest's overflow.
 
-use std::{fmt, fs};
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
 
 use perf_event_open_sys::bindings::*;
 
@@ -71,7 +73,10 @@ fn encoding(terms: &str) -> Option<u64> {
 
 impl Samplers {
     pub(crate) fn find(host: Identity) -> Self {
-        let read = |path: &str| fs::read_to_string(format!("{PMUS}/{path}")).ok();
+        // Reading a whole file would add `lseek` to the embedder's seccomp filter.
+        let read = |path: &str| {
+            io::read_to_string(File::open(format!("{PMUS}/{path}")).ok()?.take(64)).ok()
+        };
         let event = |name| encoding(&read(&format!("cpu/events/{name}"))?);
         Self {
             errata: Errata::of(host.family, host.model),
