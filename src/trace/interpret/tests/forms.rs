@@ -38,20 +38,24 @@ fn value(rng: &mut Rng) -> u64 {
         2 => (1u64 << [7, 8, 15, 16, 31, 32, 63][rng.usize(..7)]).wrapping_add(near),
         3 => rng.u64(..70),
         4 => rng.u64(..) >> rng.u8(..64),
-        5 => (rng.i32(-3..=3) as f64 * [1.0, 0.5, 1e9, 4e15][rng.usize(..4)]).to_bits(),
+        5 => double(rng),
         _ => rng.u64(..),
     }
 }
 
-/// Values, or else text from so few letters that strings often match.
-fn fill(rng: &mut Rng, bytes: &mut [u8], text: bool) {
-    for word in bytes.chunks_exact_mut(8) {
-        let letters = from_fn(|_| b"aaaaaaaaaabbbbc\x90\0"[rng.usize(..17)]);
-        word.copy_from_slice(&if text {
-            letters
-        } else {
-            value(rng).to_le_bytes()
-        });
+/// A double on which arithmetic is often exact.
+fn double(rng: &mut Rng) -> u64 {
+    (rng.i32(-3..=3) as f64 * [1.0, 0.5, 1e9, 4e15][rng.usize(..4)]).to_bits()
+}
+
+/// Text from so few letters that strings often match.
+fn text(rng: &mut Rng) -> u64 {
+    u64::from_le_bytes(from_fn(|_| b"aaaaaaaaaabbbbc\x90\0"[rng.usize(..17)]))
+}
+
+fn fill(rng: &mut Rng, bytes: &mut [u8], word: fn(&mut Rng) -> u64) {
+    for bytes in bytes.chunks_exact_mut(8) {
+        bytes.copy_from_slice(&word(rng).to_le_bytes());
     }
 }
 
@@ -173,9 +177,10 @@ impl Bench {
         // Astride two good pages, or now and then the read-only one or the hole.
         let edge = DATA.start + 0x1000 * [2, 3].get(rng.usize(..16)).unwrap_or(&1);
         aim(rng, code, pc, &mut registers, edge - 64);
-        let (text, mut data, mut ymm) = (rng.u8(..3) == 0, [0; 256], [[0; 32]; 16]);
-        fill(rng, &mut data, text);
-        fill(rng, ymm.as_flattened_mut(), text);
+        let word = [value, value, value, text, text, double][rng.usize(..6)];
+        let (mut data, mut ymm) = ([0; 256], [[0; 32]; 16]);
+        fill(rng, &mut data, word);
+        fill(rng, ymm.as_flattened_mut(), word);
         tracee.write(DATA.start + 0x1000 - 128, &data).unwrap();
         tracee.write(pc, code).unwrap();
         tracee.set(pc, &registers, GS_BASE);
