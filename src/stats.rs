@@ -81,7 +81,7 @@ totals! {
         instructions_traced: u64,
         /// Times that the tracer looked ahead, and sent the vCPU to the end of its forecast.
         forecasts: u64,
-        /// Forecasts that the vCPU's registers did not bear out.
+        /// Forecasts that the vCPU's registers or memory did not bear out.
         forecasts_rejected: u64,
         /// Times that the vCPU left the tracer's path. With `exact`, each loses counts.
         traces_lost: u64,

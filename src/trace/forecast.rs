@@ -177,6 +177,13 @@ impl Forecast {
         }
     }
 
+    /// Whether the vCPU may have come to `position` by another way, as memory has changed under it.
+    pub(super) fn is_spoilt(&self, position: usize, memory: &Linear) -> bool {
+        let steps = self.position..position;
+        let outdated = |interpreter: &Interpreter| interpreter.is_outdated(memory, steps.clone());
+        self.looks_ahead() && !steps.is_empty() && self.interpreter.as_ref().is_some_and(outdated)
+    }
+
     /// Moves on to `position`, and returns the steps in between.
     pub(super) fn advance(&mut self, position: usize) -> &[Step] {
         self.hops += 1;

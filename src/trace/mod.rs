@@ -15,6 +15,8 @@ mod predict;
 mod returns;
 mod route;
 mod step;
+#[cfg(test)]
+mod tests;
 mod tracer;
 mod watch;
 

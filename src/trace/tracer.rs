@@ -147,10 +147,11 @@ impl Tracer {
             return Some(Sighting::default());
         };
         let mut sighting = Sighting::default();
+        let spoilt = |position| self.forecast.is_spoilt(position, &vcpu.linear());
         let position = match self.find(&leg, vcpu, settle, &mut sighting) {
             Found::Underway => return None,
-            Found::OnPath(position) => position,
-            Found::OffPath => {
+            Found::OnPath(position) if !position.is_some_and(spoilt) => position,
+            Found::OnPath(_) | Found::OffPath => {
                 self.stats.traces_lost += 1;
                 self.stats.forecasts_rejected += u64::from(self.forecast.looks_ahead());
                 self.forecast.reject();

@@ -8,7 +8,7 @@
 //!
 //! The result is a forecast. The interpreter sees neither other CPUs and devices, nor protection
 //! keys, unmasked floating-point exceptions or an instruction set that the CPU lacks, so the caller
-//! checks [`Known`] against the vCPU before it believes a step.
+//! checks [`Known`] against the vCPU, and [`Interpreter::is_outdated`], before it believes a step.
 
 mod alu;
 mod cache;
@@ -23,6 +23,7 @@ mod overlay;
 mod strings;
 #[cfg(test)]
 mod tests;
+mod uses;
 mod vector;
 
 use std::ops::Range;
@@ -89,6 +90,7 @@ impl Interpreter {
         if !self.runs {
             return None;
         }
+        self.overlay.next_step();
         let op = self.cache.get(self.pc, &mut self.overlay, memory).ok()?;
         if op.uses_fpu && self.cpu.paging.cr0 & (CR0_TS | CR0_EM) != 0 {
             return None;
@@ -162,6 +164,12 @@ impl Interpreter {
         let first = usize::from(load.is_empty());
         let count = usize::from(!store.is_empty() && store != load);
         &self.touched[first..1 + count]
+    }
+
+    /// Whether another CPU or a device has changed memory that `steps` read. The vCPU must have
+    /// stopped at their end.
+    pub(crate) fn is_outdated(&self, memory: &Linear, steps: Range<usize>) -> bool {
+        (self.overlay).is_outdated(memory, steps.start as u32..steps.end as u32)
     }
 
     /// The registers after the last step.

@@ -5,7 +5,10 @@
 //! Lines are copied from the guest on first use and keyed by physical address, so that a store is
 //! seen through every alias. Nothing is ever written back.
 
+use std::ops::Range;
+
 use super::Stop;
+use super::uses::Uses;
 use crate::guest::{Access, Cpu, Linear};
 use crate::sample::Ring;
 use crate::spec::x86::{CR4_SMAP, CR4_SMEP, PAGE_SIZE, RFLAGS_AC};
@@ -29,6 +32,7 @@ struct Line {
     slot: u16,
     /// `Write` and `Execute` exclude each other, which stops short of self-modifying code.
     used: Access,
+    uses: Uses,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,6 +57,8 @@ pub(super) struct Overlay {
     /// By kind of access.
     tlb: Box<[[Translation; TLB_ENTRIES]; 3]>,
     epoch: u64,
+    /// The number of the step under way, from 1.
+    step: u32,
     ring: Ring,
     /// By kind of access, whether SMAP or SMEP keeps the kernel from user pages.
     shuns_user: [bool; 3],
@@ -71,6 +77,7 @@ impl Overlay {
             slots: Box::new([0; SLOTS]),
             tlb: Box::new([[Translation::default(); TLB_ENTRIES]; 3]),
             epoch: 1,
+            step: 0,
             ring: Ring::User,
             shuns_user: [false; 3],
         }
@@ -79,10 +86,27 @@ impl Overlay {
     pub(super) fn start(&mut self, cpu: &Cpu) {
         self.lines.clear();
         self.epoch += 1;
-        self.ring = cpu.ring;
+        (self.step, self.ring) = (0, cpu.ring);
         let enabled = |bit| cpu.ring == Ring::Kernel && cpu.paging.cr4 & bit != 0;
         self.shuns_user = [enabled(CR4_SMAP) && cpu.registers.rflags & RFLAGS_AC == 0; 3];
         self.shuns_user[Access::Execute as usize] = enabled(CR4_SMEP);
+    }
+
+    pub(super) fn next_step(&mut self) {
+        self.step += 1;
+    }
+
+    /// Whether `memory`, after `steps.end` steps, differs in a byte that those after the first
+    /// `steps.start` may have read.
+    pub(super) fn is_outdated(&self, memory: &Linear, steps: Range<u32>) -> bool {
+        self.lines.iter().any(|line| {
+            let (relied_on, mut now) = (line.uses.relied_on(&steps) & !line.unknown, [0; LINE]);
+            let differs =
+                |now: &[u8; LINE], at| now[at] != line.bytes[at] && relied_on >> at & 1 != 0;
+            relied_on != 0
+                && (memory.physical().read(line.address, &mut now).is_err()
+                    || now != line.bytes && (0..LINE).any(|at| differs(&now, at)))
+        })
     }
 
     /// Tells forecasts apart. Never 0.
@@ -150,6 +174,7 @@ impl Overlay {
             address,
             slot: slot as u16,
             used,
+            uses: Uses::default(),
         });
         Ok(index)
     }
@@ -186,11 +211,13 @@ impl Overlay {
         let len = bytes.len();
         let Span { line, offset, next } = self.span(memory, address, len, access)?;
         let (head, tail) = bytes.split_at_mut(len.min(LINE - offset));
-        let line = &self.lines[line];
+        let line = &mut self.lines[line];
+        line.uses.read(ones(head.len()) << offset, self.step);
         head.copy_from_slice(&line.bytes[offset..][..head.len()]);
         let mut unknown = line.unknown >> offset;
         if let Some(next) = next {
-            let next = &self.lines[next];
+            let next = &mut self.lines[next];
+            next.uses.read(ones(tail.len()), self.step);
             tail.copy_from_slice(&next.bytes[..tail.len()]);
             unknown |= next.unknown << head.len();
         }
@@ -209,6 +236,7 @@ impl Overlay {
         let (head, tail) = bytes.split_at(bytes.len().min(LINE - offset));
         let mut put = |line: usize, offset: usize, bytes: &[u8], unknown: u64| {
             let line = &mut self.lines[line];
+            line.uses.write(ones(bytes.len()) << offset, self.step);
             line.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
             line.unknown ^= (line.unknown ^ unknown << offset) & ones(bytes.len()) << offset;
         };
@@ -234,7 +262,8 @@ impl Overlay {
                 self.line(memory, address, Access::Read)?,
                 offset.min(LINE - 8),
             );
-            let line = &self.lines[index];
+            let line = &mut self.lines[index];
+            line.uses.read(ones(len) << offset, self.step);
             word.copy_from_slice(&line.bytes[start..start + 8]);
             word = (u64::from_le_bytes(word) >> ((offset - start) * 8)).to_le_bytes();
             line.unknown >> offset & ones(len)
@@ -269,6 +298,7 @@ impl Overlay {
         let new = old ^ (old ^ value << shift) & ones(len * 8) << shift;
         line.bytes[start..start + 8].copy_from_slice(&new.to_le_bytes());
         line.unknown &= !(ones(len) << offset);
+        line.uses.write(ones(len) << offset, self.step);
         Ok(())
     }
 
@@ -277,7 +307,7 @@ impl Overlay {
     pub(super) fn reserve(
         &mut self,
         memory: &Linear,
-        range: &std::ops::Range<u64>,
+        range: &Range<u64>,
         access: Access,
     ) -> Result<(), Stop> {
         (range.start & !(LINE as u64 - 1)..range.end)

@@ -44,6 +44,7 @@ fn follow(
             assert_eq!(tracee.cpu().rip, step.next);
             assert!(known.agrees(&tracee.cpu().registers), "{step:x?}");
         }
+        assert!(!interpreter.is_outdated(&tracee.linear(), 0..forecast.len()));
         if left > 0 {
             *stops.entry(instruction(tracee).mnemonic()).or_default() += 1;
         }
