@@ -4,8 +4,8 @@
 
 mod action;
 
-use self::action::{Action, BUFFER, BUFFER_LEN, DS, value};
-use super::counters::{Due, MODULUS};
+use self::action::{Action, BUFFER, BUFFER_LEN, DS};
+use super::counters::MODULUS;
 use super::fake::{FakeSource, identities};
 use super::registers::{Control, Register};
 use super::{Backing, Device, DeviceState, Feature, Pmi, Profile};
@@ -231,6 +231,9 @@ pub(crate) fn restore(
 /// Changes a field, in ways that damage to its bytes would seldom find.
 #[cfg(feature = "serde")]
 fn damage(state: &mut DeviceState, input: &mut Input) {
+    use self::action::value;
+    use super::counters::Due;
+
     let control = input.below(state.controls.len() as u64) as usize;
     let counter = &mut state.counters[input.below(CounterId::COUNT as u64) as usize];
     match input.below(9) {
