@@ -7,6 +7,7 @@ mod bolt;
 mod branches;
 mod checks;
 mod command;
+mod cost;
 mod counts;
 mod endurance;
 mod hardware;
