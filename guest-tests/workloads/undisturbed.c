@@ -46,6 +46,16 @@ static long checked_syscall(long number, long first, long second)
     return number;
 }
 
+// Time in ring 3 without a branch, so that samples of that ring alone are not rare.
+static void linger(void)
+{
+    static char buffer[2048];
+    char *to = buffer;
+    size_t count = sizeof buffer;
+
+    __asm__ volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(1) : "memory");
+}
+
 static long disturbances(void)
 {
     return traps + in_frame + in_pushf + in_r11;
@@ -79,6 +89,7 @@ int main(int argc, char **argv)
     for (int round = 0; round < rounds; round++) {
         long pid = checked_syscall(SYS_getpid, 0, 0);
 
+        linger();
         if (round % SIGNAL_EVERY == 0)
             checked_syscall(SYS_kill, pid, SIGUSR1);
         if (round % FORK_EVERY == 0)

@@ -2,7 +2,7 @@
 
 //! Branch records, against each program's known history.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use vm_pmu_guest_tests::BranchKind::{
     self, Call, Conditional, IndirectCall, IndirectJump, Jump, Return,
@@ -183,12 +183,18 @@ pub fn assert_true_call_stacks(recording: &Recording, skid: usize) {
     let chains: Vec<_> = history.iter().map(chain_after).collect();
     let (samples, stacks) = (recording.samples(), recording.branch_stacks());
     assert_eq!(samples.len(), history.len() / 211);
-    for (number, (sample, stack)) in samples.iter().zip(&stacks).enumerate() {
+    // The numbers of instructions that may have retired at the last sample.
+    let mut retired = BTreeSet::from([0]);
+    for (sample, stack) in samples.iter().zip(&stacks) {
         let sites: Vec<_> = stack.iter().map(|branch| branch.from).collect();
-        // Linux adds one to a period that has one event left at a context switch.
-        let mut near = ((number + 1) * 211 - 1..history.len() - 1).take(5);
-        let fits = |at: usize| history[at + skid].ip == sample.ip && chains[at] == sites;
-        assert!(near.any(fits), "{sample:x?} {sites:x?}");
+        let fits = |count: &usize| {
+            let named = history.get(count - 1 + skid);
+            named.is_some_and(|step| step.ip == sample.ip) && chains[count - 1] == sites
+        };
+        // Linux adds one to a period each time that a context switch finds one event left.
+        let next = retired.iter().flat_map(|last| last + 211..=last + 213);
+        retired = next.filter(fits).collect();
+        assert!(!retired.is_empty(), "{sample:x?} {sites:x?}");
     }
 }
 

@@ -23,9 +23,13 @@ fn cases(plan: Plan, pti: &str) -> Plan {
     let record = |args: &str| format!("perf record --no-buildid --no-bpf-event {args}");
     let branches =
         |event: &str, command: &str| record(&format!("-e {event} -b -c 10000000 {command}"));
+    let tickless = |script: String| format!("taskset 2 {script}");
     let long_hot = format!("hot {ROUNDS_FOR_SHARES}");
     let stat = |args: &str| format!("perf stat {args} hot {COUNTED_ROUNDS}");
     plan.options(["--cpus", "2", "--counters", "clock", "--append", pti])
+        // Under emulation the timer tick takes a tenth of a CPU, or more on a busy machine. Without
+        // it, a profile of both rings on CPU 1 is all the program's.
+        .options(["--append", "nohz_full=1"])
         .workloads(["hot", "rdpmc", "undisturbed", "gp_fault", "branch_kinds"])
         // First, while no counter has ever been enabled.
         .case("rdpmc", "rdpmc")
@@ -39,9 +43,15 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         .case("record", "perf record hot 5")
         .case("period", record("-e cycles:u -c 10000000 hot"))
         .case("call-graph", record("-g hot 3"))
-        .case("precise", record("-e cycles:pp -c 10000000 hot"))
+        .case(
+            "precise",
+            tickless(record("-e cycles:pp -c 10000000 hot 40")),
+        )
         .case("branches", branches("cycles:u", &long_hot))
-        .case("precise-branches", branches("cycles:pp", &long_hot))
+        .case(
+            "precise-branches",
+            tickless(branches("cycles:pp", &long_hot)),
+        )
         .case("branch-kinds", branches("cycles:u", "branch_kinds long"))
         .case(
             "all-cpus",
@@ -49,11 +59,11 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         )
         .case(
             "undisturbed-user",
-            record("-e cycles:u -b -c 1000000 undisturbed 120000"),
+            record("-e cycles:u -b -c 1000000 undisturbed 80000"),
         )
         .case(
             "undisturbed-precise",
-            record("-e cycles:pp -b -c 5000000 undisturbed 40000"),
+            record("-e cycles:pp -b -c 5000000 undisturbed 80000"),
         )
         .case("gp-idle", "gp_fault")
         .case(
@@ -293,12 +303,9 @@ fn rdpmc_faults_where_it_should(guest: &Suite) {
 }
 
 fn traced_program_is_undisturbed(guest: &Suite) {
-    for (name, rounds) in [
-        ("undisturbed-user", "120000"),
-        ("undisturbed-precise", "40000"),
-    ] {
+    for name in ["undisturbed-user", "undisturbed-precise"] {
         let native = Command::new(workload("undisturbed"))
-            .arg(rounds)
+            .arg("80000")
             .output()
             .unwrap();
         assert!(native.status.success(), "{native:?}");

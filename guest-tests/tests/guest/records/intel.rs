@@ -2,7 +2,7 @@
 
 //! A host whose PEBS and LBR record its guests.
 
-use vm_pmu_guest_tests::{Program, ScriptedHost, Suite};
+use vm_pmu_guest_tests::{Program, ScriptedHost, Suite, is_kernel};
 
 use super::script::*;
 use super::{LINES, assert_nothing_of_the_host, by_line};
@@ -61,9 +61,11 @@ fn assert_scripted_stacks(case: &str) {
         if stack.iter().any(|branch| branch.cycles != 0) {
             assert!(stack.iter().all(|branch| branch.cycles == 7), "{stack:?}");
             assert_eq!(flags, "PMPPPP");
-            assert!((stack[0].to..stack[0].to + 4).contains(&sample.ip));
+            // An interrupt that was already on its way makes a PMI skid into the kernel.
+            let arrived = (stack[0].to..stack[0].to + 4).contains(&sample.ip);
+            assert!(arrived || is_kernel(sample.ip), "{sample:x?}");
             program.check_stack(&stack).unwrap();
-            scripted += 1;
+            scripted += usize::from(arrived);
         } else {
             assert!(!flags.contains('M'), "{stack:?}");
         }
