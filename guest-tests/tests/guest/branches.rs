@@ -185,13 +185,17 @@ pub fn assert_true_call_stacks(recording: &Recording, skid: usize) {
     assert_eq!(samples.len(), history.len() / 211);
     // The numbers of instructions that may have retired at the last sample.
     let mut retired = BTreeSet::from([0]);
-    for (sample, stack) in samples.iter().zip(&stacks) {
+    for (index, (sample, stack)) in samples.iter().zip(&stacks).enumerate() {
         let sites: Vec<_> = stack.iter().map(|branch| branch.from).collect();
         let fits = |count: &usize| {
             let named = history.get(count - 1 + skid);
             named.is_some_and(|step| step.ip == sample.ip) && chains[count - 1] == sites
         };
-        // Linux adds one to a period each time that a context switch finds one event left.
+        // Linux adds one to a period each time that a context switch finds one event left. It takes
+        // that off the next period, unless PEBS reloads the counter.
+        if skid == 1 {
+            retired = BTreeSet::from([211 * index]);
+        }
         let next = retired.iter().flat_map(|last| last + 211..=last + 213);
         retired = next.filter(fits).collect();
         assert!(!retired.is_empty(), "{sample:x?} {sites:x?}");
