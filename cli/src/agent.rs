@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::channel::mailbox::Mailbox;
 use crate::channel::{Encoder, Kind, MAX_PAYLOAD, Sink, Stream, files};
+use crate::emulated::heartbeat;
 use crate::{exit, selftest};
 
 /// The name under which the kernel starts the agent.
@@ -122,8 +123,11 @@ fn serve() -> Result<()> {
         Role::Selftest => return selftest::guest::main(),
         Role::EmulatedHost { modules } => {
             load_kvm(modules)?;
+            let port = open_port()?;
+            let beats = port.try_clone()?;
+            thread::spawn(|| heartbeat::spread(beats).expect("cannot pass on the heartbeat"));
             // Closing the port could drop messages that are still queued.
-            Box::leak(Box::new(Encoder(open_port()?)))
+            Box::leak(Box::new(Encoder(port)))
         }
     };
     if matches!(job.role, Role::Guest) && !selftest::guest::has_driver("cpu") {
@@ -199,7 +203,7 @@ fn load_kvm(modules: &[PathBuf]) -> Result<()> {
 /// The driver adds the port some time after it finds the device.
 fn open_port() -> Result<File> {
     for _ in 0..1000 {
-        match File::options().write(true).open(PORT) {
+        match File::options().read(true).write(true).open(PORT) {
             Ok(port) => return Ok(port),
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }

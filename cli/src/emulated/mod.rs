@@ -2,6 +2,7 @@
 
 //! The emulated host: Linux with stock kvm-amd on QEMU's emulated CPU, for machines without KVM.
 
+pub mod heartbeat;
 mod qemu;
 
 use std::ffi::OsString;

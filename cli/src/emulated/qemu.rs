@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
+use super::heartbeat;
 use crate::args::MIB;
 use crate::assets::Program;
 use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
@@ -66,20 +67,28 @@ impl Machine {
         let start = Instant::now();
         let mut decoder = Decoder::new(sink);
         let mut buffer = vec![0; MAX_PAYLOAD];
+        let mut last_beat = start;
+        channel.set_read_timeout(Some(heartbeat::INTERVAL))?;
         while !decoder.exited() {
-            if let Some(limit) = self.timeout {
-                let left = limit.saturating_sub(start.elapsed());
-                if left.is_zero() {
-                    bail!(TimedOut(limit));
-                }
-                channel.set_read_timeout(Some(left))?;
+            if let Some(limit) = self.timeout.filter(|limit| start.elapsed() >= *limit) {
+                bail!(TimedOut(limit));
             }
-            use io::ErrorKind::{Interrupted, WouldBlock};
-            match channel.read(&mut buffer) {
-                Ok(0) => bail!("the emulated host stopped before the command finished"),
+            if last_beat.elapsed() >= heartbeat::INTERVAL {
+                heartbeat::beat(&channel);
+                last_beat = Instant::now();
+            }
+            use io::ErrorKind::{ConnectionReset, Interrupted, WouldBlock};
+            match channel
+                .read(&mut buffer)
+                .map_err(|error| (error.kind(), error))
+            {
+                // A QEMU that ends with beats unread resets the connection.
+                Ok(0) | Err((ConnectionReset, _)) => {
+                    bail!("the emulated host stopped before the command finished")
+                }
                 Ok(len) => decoder.feed(&buffer[..len])?,
-                Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
-                Err(error) => return Err(error).context("cannot read from QEMU"),
+                Err((Interrupted | WouldBlock, _)) => {}
+                Err((_, error)) => return Err(error).context("cannot read from QEMU"),
             }
         }
         Ok(())

@@ -61,3 +61,28 @@ fn probe_says_why_cache_misses_are_not_supported() {
     assert!(report.contains("cache-misses"), "{report}");
     assert!(report.contains("no PMU"), "{report}");
 }
+
+/// QEMU may lose the timer's interrupt, which any other interrupt to that CPU brings back.
+#[test]
+fn each_cpu_of_an_idle_emulated_host_is_interrupted_from_outside() {
+    let script = "
+        others() { awk '!/CPU|LOC/ { a += $2; b += $3 } END { print a, b }' /proc/interrupts; }
+        others; sleep 5; others";
+    let output = Run::new("heartbeat")
+        .args(["emulate", "--cpus", "2", "--", "sh", "-c", script])
+        .output();
+    let text = output.success().stdout_text();
+    let counts = Vec::from_iter(text.split_whitespace().map(|n| n.parse::<u64>().unwrap()));
+    for cpu in 0..2 {
+        assert!(counts[2 + cpu] - counts[cpu] >= 20, "{text}");
+    }
+}
+
+#[test]
+fn an_emulated_host_that_never_starts_is_reported() {
+    let output = Run::new("no-init")
+        .args(["emulate", "--append", "rdinit=/none", "--", "true"])
+        .output();
+    let log = output.stderr_text();
+    assert!(log.contains("the emulated host stopped"), "{log}");
+}
