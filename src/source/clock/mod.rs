@@ -18,6 +18,7 @@ use super::{Counting, Kick};
 use crate::device::{Backing, Feature, Program, Source};
 use crate::sample::{CounterId, Ring, Rings};
 use crate::spec::event::EventKind;
+use crate::spec::generation::COUNTER_WIDTH;
 
 /// The shortest time between kicks, in nanoseconds like all guest time here.
 const SHORTEST_WAIT: u64 = 100_000;
@@ -196,8 +197,13 @@ impl Source for Clock {
         let mut counter = self.counters[id.index()];
         counter.running = total.is_some() && counter.rings != Rings::default();
         if let Some(target) = total.filter(|target| *target != counter.target) {
+            let wrapped =
+                counter.offered && target.wrapping_sub(counter.target) == 1 << COUNTER_WIDTH;
             counter.target = target;
-            if let left @ 1.. = self.left(&counter) {
+            // The guest's handler is about to reload it, and needs no looks at the ring meanwhile.
+            if let left @ 1.. = self.left(&counter)
+                && (!wrapped || counter.rings == Rings::ALL)
+            {
                 (counter.period, counter.offered) = (left, false);
             }
         }
@@ -245,7 +251,9 @@ impl Counting for Clock {
             return false;
         }
         for index in 0..self.counters.len() {
-            self.counters[index].offered = self.left(&self.counters[index]) == 0;
+            let left = self.left(&self.counters[index]);
+            let counter = &mut self.counters[index];
+            (counter.offered, counter.period) = (left == 0, counter.period.max(left));
         }
         (self.ring, self.last_kick, self.patience) = (ring, now, 0);
         self.stopped.1 = true;
@@ -291,6 +299,22 @@ mod tests {
         assert!(clock.kicked(Ring::Kernel));
         clock.entering(now + MS, false).unwrap();
         assert_eq!(clock.deadline, Some(clock.now() + 6_000_000));
+    }
+
+    #[test]
+    fn a_counter_that_wraps_is_looked_at_only_if_the_guest_does_not_reload_it() {
+        let (mut clock, period) = (sampling(), 10_000_000);
+        clock.overflow_at(CounterId::IBS_OP, Some(period));
+        let kick_after = |clock: &mut Clock, wait: u64| {
+            clock.deadline = clock.next_kick();
+            assert_eq!(clock.deadline, Some(clock.now() + wait));
+            clock.time[1] += wait;
+            assert!(clock.kicked(Ring::User));
+        };
+        kick_after(&mut clock, period);
+        clock.overflow_at(CounterId::IBS_OP, Some(period + (1 << COUNTER_WIDTH)));
+        kick_after(&mut clock, period);
+        kick_after(&mut clock, RING_TICK);
     }
 
     #[test]
