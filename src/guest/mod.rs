@@ -14,4 +14,4 @@ mod tables;
 
 pub(crate) use cpu::{Cpu, Table, Vcpu};
 pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};
-pub(crate) use tables::{Descriptor, Frame};
+pub(crate) use tables::{Descriptor, Frame, Gate};

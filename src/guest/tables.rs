@@ -2,7 +2,7 @@
 
 //! Descriptor tables and interrupt frames in long mode (Intel SDM, volume 3A, chapters 3 and 7).
 
-use super::{Cpu, Linear, Table};
+use super::{Access, Cpu, Linear, Paging, Table};
 use crate::sample::Ring;
 use crate::spec::x86::RSP;
 
@@ -81,11 +81,49 @@ impl Frame {
     }
 }
 
+fn entry_point([low, high]: [u64; 2]) -> u64 {
+    low & 0xffff | low >> 48 << 16 | high << 32
+}
+
+/// Where a gate of the IDT lies in RAM, so that it can be read again without a page walk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gate {
+    idt: Table,
+    paging: Paging,
+    physical: u64,
+}
+
+impl Gate {
+    pub(crate) fn is_of(&self, cpu: &Cpu) -> bool {
+        self.idt == cpu.idt && self.paging == cpu.paging
+    }
+
+    pub(crate) fn handler(&self, memory: &Linear) -> Option<u64> {
+        let mut words = [[0; 8]; 2];
+        let bytes = words.as_flattened_mut();
+        memory.physical().read(self.physical, bytes).ok()?;
+        let words = words.map(u64::from_le_bytes);
+        (words[0] & PRESENT != 0).then(|| entry_point(words))
+    }
+}
+
 impl Cpu {
     /// The entry point of the guest's handler for `vector`.
     pub(crate) fn handler(&self, memory: &Linear, vector: u8) -> Option<u64> {
-        let [low, high] = self.idt.entry(memory, u32::from(vector) * 16)?;
-        Some(low & 0xffff | low >> 48 << 16 | high << 32)
+        let offset = u32::from(vector) * 16;
+        self.idt.entry(memory, offset).map(entry_point)
+    }
+
+    /// The gate for `vector`, if it is aligned and so lies in one page.
+    pub(crate) fn gate(&self, memory: &Linear, vector: u8) -> Option<Gate> {
+        let offset = u32::from(vector) * 16;
+        let address = self.idt.base.wrapping_add(offset.into());
+        let physical = memory.translate(address, Access::Read, Ring::Kernel).ok()?;
+        (address.is_multiple_of(16) && offset + 15 <= self.idt.limit).then_some(Gate {
+            idt: self.idt,
+            paging: self.paging,
+            physical,
+        })
     }
 
     pub(crate) fn descriptor(&self, memory: &Linear, selector: u16) -> Option<Descriptor> {

@@ -73,6 +73,8 @@ pub(super) struct Debug {
     displacing: bool,
     /// What KVM has been told.
     applied: Option<kvm_guest_debug>,
+    /// The trap and the watch behind that, until the debugger's or the guest's breakpoints change.
+    settled: Option<(Option<u64>, Watch)>,
 }
 
 impl Debug {
@@ -91,7 +93,7 @@ impl Debug {
                 "RDPMC needs one of the four debug registers",
             ));
         }
-        self.embedder = *setup;
+        (self.embedder, self.settled) = (*setup, None);
         self.embedder.control &= !INJECTIONS;
         if !self.has_debugger() {
             self.embedder = kvm_guest_debug::default();
@@ -131,6 +133,7 @@ impl Debug {
     fn take_in(&mut self, registers: &kvm_debugregs) -> u64 {
         let overridden = self.slots.iter().any(Option::is_some);
         let mut late = 0;
+        self.settled = None;
         for (number, known) in self.guest.iter_mut().enumerate() {
             let old = known.map(|(breakpoint, _)| breakpoint);
             let new = Breakpoint::enabled(&registers.db, registers.dr7, number);
@@ -252,6 +255,9 @@ impl Debug {
         trap: Option<u64>,
         stats: &mut Stats,
     ) -> Result<(), Error> {
+        if self.settled == Some((trap, self.watch)) && !self.is_stepping() {
+            return Ok(());
+        }
         let displacing = self.assign(trap);
         if displacing && !self.displacing {
             stats.guest_breakpoints_displaced += 1;
@@ -285,6 +291,7 @@ impl Debug {
             }
             self.applied = Some(setup);
         }
+        self.settled = Some((trap, self.watch));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use iced_x86::Mnemonic;
 use kvm_bindings::kvm_segment;
 use kvm_ioctls::{SyncReg, VcpuFd};
 
-use crate::guest::{Cpu, Descriptor, Frame, Linear};
+use crate::guest::{Cpu, Descriptor, Frame, Gate, Linear};
 use crate::sample::Ring;
 use crate::spec::x86::{CR4_PCE, RCX, RFLAGS_IF, VECTOR_GP};
 use crate::trace::decode;
@@ -35,6 +35,7 @@ pub(super) struct Trap {
     /// The guest has no debug store to show that an event is open.
     remembers_pce: bool,
     armed: bool,
+    gate: Option<Gate>,
     handler: Option<u64>,
     quiet_since: Option<Instant>,
     pce_seen: Option<Instant>,
@@ -46,6 +47,7 @@ impl Trap {
             hold,
             remembers_pce,
             armed: hold,
+            gate: None,
             handler: None,
             quiet_since: None,
             pce_seen: None,
@@ -65,9 +67,15 @@ impl Trap {
         (self.armed, self.quiet_since) = (true, None);
     }
 
-    /// Follows the guest's IDT.
-    pub(super) fn track(&mut self, now: Instant, cpu: &Cpu, memory: &Linear) {
-        self.handler = cpu.handler(memory, VECTOR_GP);
+    /// Follows the guest's IDT. Unless `thorough`, an IDT at the same address in the same address
+    /// space is taken to be in the same page.
+    pub(super) fn track(&mut self, now: Instant, cpu: &Cpu, memory: &Linear, thorough: bool) {
+        let stands = |gate: &Gate| self.armed && !thorough && gate.is_of(cpu);
+        self.gate = (self.gate.filter(stands)).or_else(|| cpu.gate(memory, VECTOR_GP));
+        self.handler = match self.gate {
+            Some(gate) => gate.handler(memory),
+            None => cpu.handler(memory, VECTOR_GP),
+        };
         if self.remembers_pce && cpu.paging.cr4 & CR4_PCE != 0 {
             self.pce_seen = Some(now);
         }

@@ -139,7 +139,6 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
 
     /// Says whose exit `VcpuFd::run` has just returned. Call it with every result, errors too.
     pub fn handle_exit(&mut self, exit: &Result<VcpuExit<'_>, kvm_ioctls::Error>) -> Claim {
-        self.core.exited(Instant::now());
         self.unfinished = false;
         let ours = |index| self.shared.profile.owns_msr(index);
         self.work = match exit {
@@ -158,6 +157,9 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
             Err(error) if error.errno() == libc::EINTR => Some(Work::Look(Stop::Kick)),
             _ => None,
         };
+        if self.work.is_some() || self.core.is_active() {
+            self.core.exited(Instant::now());
+        }
         match self.work {
             Some(Work::Look(_)) | None => Claim::NotMine,
             Some(_) => Claim::Mine,

@@ -102,6 +102,15 @@ kvm_tests!(
         assert_eq!(cpu.rdpmc(0, 0), Some(VALUE));
     }
 
+    fn a_rewritten_gate_is_followed_at_the_next_msr_access() {
+        let mut cpu = cpu(Counters::Clock);
+        change_idt(&mut cpu);
+        cpu.wrmsr(PMC0, 1);
+        guest::write_idt(&cpu.memory, DATA, DATA + 0x2000);
+        cpu.wrmsr(PMC0, VALUE);
+        assert_eq!(cpu.rdpmc(0, 0), Some(VALUE));
+    }
+
     fn a_new_idt_is_followed_at_the_next_look() {
         let mut cpu = cpu(Counters::Clock);
         cpu.allow_user_rdpmc();

@@ -106,8 +106,13 @@ impl Core {
         self.driver.exited(now);
     }
 
+    /// Whether the guest has used its PMU lately. Until it does, nothing reads the time.
+    pub(super) fn is_active(&self) -> bool {
+        self.trap.is_armed() || self.alarm_at.is_some()
+    }
+
     pub(super) fn entering(&mut self) -> Result<(), Error> {
-        if !self.trap.is_armed() && self.alarm_at.is_none() {
+        if !self.is_active() {
             return Ok(());
         }
         let now = Instant::now();
@@ -136,7 +141,9 @@ impl Core {
         let mut owed = None;
         if !is_elsewhere(vcpu) {
             let view = View::new(vcpu, memory);
-            self.trap.track(self.now, view.cpu(), &view.linear());
+            let thorough = matches!(work, Work::Look(_));
+            self.trap
+                .track(self.now, view.cpu(), &view.linear(), thorough);
         }
         let why = match work {
             Work::Read(index) => self.access(vcpu, index, None)?,
