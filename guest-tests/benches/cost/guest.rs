@@ -106,7 +106,8 @@ impl Clock {
         }
         if wanted("samples") {
             let period = tsc_hz() / 100;
-            add("plain", format!("-e cycles:u -c {period}"));
+            add("plain", format!("-e cycles -c {period}"));
+            add("user", format!("-e cycles:u -c {period}"));
             add("precise", format!("-e cycles:uP -c {period}"));
             add("timer", "-e cpu-clock:u -c 10000000".into());
             add("branches", format!("-e cycles:uP -b -c {period}"));
@@ -143,6 +144,11 @@ impl Clock {
                 "Exits beyond the guest's traps, for a plain sample",
                 Goal::AtMost(1.2),
                 per_sample("plain", &["exits.debug", "exits.kick"]),
+            ),
+            (
+                "The same for ring 3 alone",
+                Goal::AtMost(1.2),
+                per_sample("user", &["exits.debug", "exits.kick"]),
             ),
         ] {
             table.row(measure, goal, &cells);

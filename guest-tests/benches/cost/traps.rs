@@ -22,13 +22,16 @@ use vm_pmu_guest_tests::{Run, read_text};
 
 use crate::ROUNDS;
 use crate::machine::{DATA, Machine, program, set_breakpoint, wrmsr};
-use crate::table::{Goal, Table};
+use crate::table::{Goal, Table, median};
 
 /// The argument with which the benchmark runs itself.
 pub const INSIDE: &str = "--inside-emulated-host";
 
 const WARM_UP: usize = 200;
-const EXITS: usize = 4000;
+const EXITS: usize = 200;
+const TURNS: usize = 40;
+/// A trap within this many seconds of the median was not interrupted by the host.
+const QUICK: f64 = 50e-6;
 const SAMPLES: u64 = 30;
 
 const FIXED_CTR1: u32 = 0x30a;
@@ -92,12 +95,23 @@ impl<'a> Served<'a> {
     }
 }
 
-/// The seconds that one call of `exit` takes.
-fn time(mut exit: impl FnMut()) -> f64 {
-    (0..WARM_UP).for_each(|_| exit());
-    let start = Instant::now();
-    (0..EXITS).for_each(|_| exit());
-    start.elapsed().as_secs_f64() / EXITS as f64
+/// The seconds that a call of the first of `exits` takes, then the others' times against it.
+///
+/// They take short turns, so that a change in the machine's speed reaches them all.
+fn compare<const N: usize>(mut exits: [&mut dyn FnMut(); N]) -> [f64; N] {
+    let mut turn = || {
+        exits.each_mut().map(|exit| {
+            let start = Instant::now();
+            (0..EXITS).for_each(|_| exit());
+            start.elapsed().as_secs_f64() / EXITS as f64
+        })
+    };
+    turn();
+    let turns = [(); TURNS].map(|()| turn());
+    std::array::from_fn(|index| match index {
+        0 => median(&turns.map(|times| times[0])),
+        _ => median(&turns.map(|times| times[index] / times[0])),
+    })
 }
 
 /// Counts this thread's system calls, without the reads of the count.
@@ -184,12 +198,14 @@ pub fn measure() {
         machine.filter_msrs(FIXED_CTR_CTRL);
         let mut vcpu = machine.add_vcpu(kvm);
         prepare(&mut vcpu);
-        time(|| assert!(!matches!(vcpu.run().unwrap(), VcpuExit::Shutdown)))
-    };
-    let with_pmu = |code: &[u8]| {
-        let machine = Machine::new(kvm, code);
-        let mut served = Served::new(kvm, host, &machine);
-        time(|| _ = served.exit(|| 0))
+        move || {
+            let _alive = &machine;
+            match vcpu.run() {
+                Ok(exit) => assert!(!matches!(exit, VcpuExit::Shutdown)),
+                // The PMU of another machine has kicked this thread.
+                Err(error) => assert_eq!(error.errno(), libc::EINTR),
+            }
+        }
     };
     let equip = |vcpu: &mut VcpuFd| {
         set_breakpoint(vcpu);
@@ -199,15 +215,28 @@ pub fn measure() {
     let mut results = BTreeMap::<_, Vec<_>>::new();
     let mut note = |name, value: f64| results.entry(name).or_default().push(value);
     for _ in 0..ROUNDS {
-        let empty = bare(&traps, |_| ());
-        note("empty", empty);
-        note("trap", with_pmu(&traps) / empty);
-        note(
-            "breakpoint",
-            bare(&traps, |vcpu| set_breakpoint(vcpu)) / empty,
-        );
-        note("registers", bare(&traps, equip) / empty);
-        note("idle", with_pmu(&port) / bare(&port, |_| ()));
+        let machine = Machine::new(kvm, &traps);
+        let mut served = Served::new(kvm, host, &machine);
+        let times = compare([
+            &mut bare(&traps, |_| ()),
+            &mut bare(&traps, |vcpu| set_breakpoint(vcpu)),
+            &mut bare(&traps, equip),
+            &mut || _ = served.exit(|| 0),
+        ]);
+        for (name, time) in ["empty", "breakpoint", "registers", "trap"]
+            .into_iter()
+            .zip(times)
+        {
+            note(name, time);
+        }
+        drop(served);
+
+        let machine = Machine::new(kvm, &port);
+        let mut served = Served::new(kvm, host, &machine);
+        let [_, idle] = compare([&mut bare(&port, |_| ()), &mut || _ = served.exit(|| 0)]);
+        note("idle", idle);
+        drop(served);
+
         let [early, late, allocations] = memory(kvm, host);
         note("early", early);
         note("late", late);
@@ -218,12 +247,20 @@ pub fn measure() {
     for _ in 0..ROUNDS {
         let machine = Machine::new(kvm, &traps);
         let mut served = Served::new(kvm, host, &machine);
-        let exits = std::iter::repeat_with(|| served.exit(&mut gauge)).skip(WARM_UP);
-        let calls = exits.filter_map(|(trap, calls)| trap.then_some(calls));
-        note(
-            "calls",
-            calls.take(EXITS).sum::<u64>() as f64 / EXITS as f64,
-        );
+        let exits = std::iter::repeat_with(|| {
+            let start = Instant::now();
+            let (trap, calls) = served.exit(&mut gauge);
+            (trap, calls as f64, start.elapsed().as_secs_f64())
+        });
+        let exits = Vec::from_iter(exits.skip(WARM_UP).take(TURNS * EXITS));
+        let usual = median(&Vec::from_iter(exits.iter().map(|exit| exit.2)));
+        for (name, longest) in [("quick calls", usual + QUICK), ("calls", f64::MAX)] {
+            // A kick's signal may land in the trap before it.
+            let traps = exits.windows(2).filter(|pair| pair[0].0 && pair[1].0);
+            let chosen = traps.filter(|pair| pair[0].2 < longest);
+            let calls = Vec::from_iter(chosen.map(|pair| pair[0].1));
+            note(name, calls.iter().sum::<f64>() / calls.len() as f64);
+        }
     }
     println!("{}", serde_json::to_string(&results).unwrap());
 }
@@ -278,8 +315,14 @@ impl Results {
         );
         row(
             "traps",
+            "quick calls",
+            "System calls besides `KVM_RUN`, for a trap that nothing interrupts",
+            Goal::AtMost(0.0),
+        );
+        row(
+            "traps",
             "calls",
-            "System calls besides `KVM_RUN` for a trap",
+            "The mean for all traps",
             Goal::AtMost(0.0),
         );
         row(
