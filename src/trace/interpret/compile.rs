@@ -158,6 +158,11 @@ fn opaque(instruction: &Instruction, info: &InstructionInfo) -> Option<Action> {
             _ => {}
         }
     }
+    let modified = match instruction.mnemonic() {
+        // iced-x86 lists none for a whole number of turns, which leaves OF undefined all the same.
+        M::Rcl | M::Rcr => RflagsBits::CF | RflagsBits::OF,
+        _ => instruction.rflags_modified(),
+    };
     let flags = [
         (RflagsBits::CF, RFLAGS_CF),
         (RflagsBits::PF, RFLAGS_PF),
@@ -166,7 +171,7 @@ fn opaque(instruction: &Instruction, info: &InstructionInfo) -> Option<Action> {
         (RflagsBits::SF, RFLAGS_SF),
         (RflagsBits::OF, RFLAGS_OF),
     ]
-    .map(|(theirs, ours)| flag(ours, instruction.rflags_modified() & theirs != 0) as u16);
+    .map(|(theirs, ours)| flag(ours, modified & theirs != 0) as u16);
     Some(Action::Opaque {
         general,
         vectors: vectors as u16,

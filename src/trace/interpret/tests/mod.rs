@@ -108,6 +108,14 @@ fn an_unknown_value_stops_only_what_depends_on_it() {
 }
 
 #[test]
+fn a_whole_turn_through_the_carry_leaves_the_overflow_flag_unknown() {
+    // xor eax, eax; rcl al, 9 or rcr al, 18; jo
+    for rotate in [[0xc0, 0xd0, 9], [0xc0, 0xd8, 18]] {
+        assert_eq!(steps(&vcpu(&[&[0x31, 0xc0], &rotate, &[0x70, 0]])), 2);
+    }
+}
+
+#[test]
 fn a_store_is_seen_through_an_alias_but_not_by_the_guest() {
     let mut vcpu = vcpu(&[STORE_TO_RDI, &[0x65], LOAD_FROM_RSI]);
     let frame = vcpu.map(DATA, OPEN);
