@@ -117,11 +117,12 @@ fn a_32_bit_program_has_a_true_profile() {
 #[ignore = "long"]
 fn a_program_that_is_sampled_with_a_period_of_one_finishes() {
     static GUEST: Suite = Suite::new("period-1", |plan| {
-        plan.options(["--counters", "clock"]).workloads(["hot"])
-        .case(
-            "period-1",
-            format!("{RECORD} -e cycles -c 1 hot 1 100000 && {RECORD} -e cycles:pp -b -c 1 hot 1 100000"),
-        )
+        plan.options(["--counters", "clock"])
+            .workloads(["hot"])
+            .case(
+                "period-1",
+                format!("{RECORD} -e cycles -c 1 hot 5 && {RECORD} -e cycles:pp -b -c 1 hot 5"),
+            )
     });
     assert!(!GUEST.passed("period-1").recording().samples().is_empty());
     assert!(GUEST.host_log().lines().count() < 10);

@@ -72,6 +72,8 @@ pub(crate) struct Clock {
     ring: Ring,
     last_kick: u64,
     not_before: u64,
+    /// When the vCPU was entered with no counter running, so that guest time stands still.
+    unclocked: Option<Instant>,
     /// When the vCPU last stopped, and whether for a fair kick.
     stopped: (Instant, bool),
     /// The guest time of the next fair kick, and whether that has to be worked out again.
@@ -95,6 +97,7 @@ impl Clock {
             ring: Ring::Kernel,
             last_kick: 0,
             not_before: 0,
+            unclocked: None,
             stopped: (Instant::now(), false),
             deadline: None,
             stale: false,
@@ -228,6 +231,7 @@ impl Counting for Clock {
                 self.arm(now, deadline)?;
             }
         }
+        self.unclocked = (self.deadline.is_none() && !traced).then_some(now);
         if self.deadline.is_some() && !traced {
             self.stopwatch.start(now);
         } else if self.armed.is_none_or(|armed| armed <= now) && self.pacer.is_set() {
@@ -240,6 +244,10 @@ impl Counting for Clock {
 
     fn exited(&mut self, now: Instant) {
         self.stopped = (now, false);
+        if let Some(since) = self.unclocked.take() {
+            let rested = (now - since).as_nanos() as u64;
+            self.not_before = self.not_before.saturating_sub(rested);
+        }
         self.time[self.ring as usize] += self.stopwatch.stop(now);
     }
 
@@ -315,6 +323,17 @@ mod tests {
         clock.overflow_at(CounterId::IBS_OP, Some(period + (1 << COUNTER_WIDTH)));
         kick_after(&mut clock, period);
         kick_after(&mut clock, RING_TICK);
+    }
+
+    #[test]
+    fn a_slow_sample_does_not_delay_a_later_profile() {
+        let (mut clock, now) = (sampling(), Instant::now());
+        clock.defer(100 * MS);
+        clock.overflow_at(CounterId::IBS_OP, None);
+        clock.entering(now, false).unwrap();
+        clock.exited(now + 99 * MS);
+        clock.overflow_at(CounterId::IBS_OP, Some(1));
+        assert_eq!(clock.next_kick(), Some(1_000_000));
     }
 
     #[test]
