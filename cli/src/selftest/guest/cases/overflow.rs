@@ -28,6 +28,12 @@ fn check_interrupts(settings: &Settings, counting: Attr) -> Result<String> {
         rounds *= 3;
     }
     let mut run = measure::run(&[attr], SPIN, rounds)?;
+    // On a busy host, a sample can take longer than such a period.
+    if !settings.exact && (run.samples.len() as u64) < run.counts[0] / attr.sample_period / 2 {
+        attr.sample_period *= 4;
+        rounds *= 4;
+        run = measure::run(&[attr], SPIN, rounds)?;
+    }
     // A busy host can inflate the trial, and so leave too few periods to judge.
     for factor in [2, 4, 8, 16] {
         if run.counts[0] / attr.sample_period < LEAST_PERIODS {
