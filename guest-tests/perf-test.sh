@@ -9,7 +9,7 @@
 set -eu -o pipefail
 
 default_cases='Sample parsing
-mmap interface tests
+User space counter reading
 AMD IBS via core pmu
 perf stat tests
 Test data symbol
@@ -28,7 +28,7 @@ fi
 scripts=${PERF_EXEC_PATH:-$scripts}
 
 copies=(--copy "$scripts/tests/shell" --copy /bin/bash --copy /bin/dash)
-for tool in grep getconf mktemp xargs; do
+for tool in date find grep getconf mktemp xargs; do
     copies+=(--copy "$(type -P "$tool")")
 done
 
@@ -37,11 +37,13 @@ done
 exec "$vm_pmu" run "${copies[@]}" "$@" -- /bin/bash -c '
     set -o pipefail
     ln -sf /bin/dash /bin/sh
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup
     export PERF_EXEC_PATH=$1
     shift
     status=0
     for name; do
         perf test -v "$name" 2>&1 | tee last || status=1
         if grep -q FAILED last; then status=1; fi
+        if ! grep -qF "$name" last; then echo "perf has no test named $name" >&2; status=1; fi
     done
     exit $status' bash "$scripts" "${cases[@]}"
