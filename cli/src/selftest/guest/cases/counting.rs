@@ -155,8 +155,12 @@ pub fn rings(settings: &Settings) -> Result<String> {
     };
     let (calls, spin) = (split(CALLS)?, split(SPIN)?);
     let seen = format!("rings 3 and 0 count {calls:?} in system calls, and {spin:?} in a loop");
-    // Interrupts add any amount to ring 0, so only ring 3 can be compared.
-    ensure!(calls[0] < spin[0] && calls[1] > RUN_TICKS / 10, seen);
+    // On a busy host either run may last any time, so only ring 3's shares can be compared.
+    let share = |[user, kernel]: [u64; 2]| user as f64 / (user + kernel) as f64;
+    ensure!(
+        share(calls) < share(spin) && calls[1] > RUN_TICKS / 10,
+        seen
+    );
     Ok(seen)
 }
 
