@@ -2,12 +2,15 @@
 
 //! The running kernel's own ring, filled by page faults at known addresses.
 
+use std::process::Command;
+
 use perf_event_open_sys::bindings::*;
 use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 
 use super::*;
 use crate::source::perf::PerfEvent;
 use crate::source::perf::record::Layout;
+use crate::tracee::Tracee;
 
 /// A ring of one page, and fresh pages to touch.
 struct Faults {
@@ -22,6 +25,8 @@ struct Faults {
 #[derive(Default)]
 struct Seen {
     pages: Vec<usize>,
+    /// The program's other faults.
+    others: u64,
     lost: u64,
 }
 
@@ -38,13 +43,18 @@ impl Faults {
             ..perf_event_attr::default()
         };
         attr.sample_period = 1;
+        attr.set_disabled(1);
         attr.set_exclude_kernel(1);
         let event = PerfEvent::open(attr, 0, None)
             .inspect_err(|error| eprintln!("skipped: perf_event_open gives: {error}"))
             .ok()?;
         let memory = MmapRegion::new(pages * CONTROL).unwrap();
-        // SAFETY: the range is all of `memory`, and the advice leaves its contents alone.
-        unsafe { libc::madvise(memory.as_ptr().cast(), memory.size(), libc::MADV_NOHUGEPAGE) };
+        // A page must fault exactly once, also if another test forks just after it has.
+        for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTFORK] {
+            // SAFETY: the range is all of `memory`, and the advice leaves its contents alone.
+            let result = unsafe { libc::madvise(memory.as_ptr().cast(), memory.size(), advice) };
+            assert!(result == 0 || advice == libc::MADV_NOHUGEPAGE);
+        }
         Some(Self {
             ring: RingBuffer::map(&event, 1).unwrap(),
             layout: Layout::of(&attr),
@@ -76,6 +86,8 @@ impl Faults {
             let offset = address.wrapping_sub(base);
             if offset < self.memory.size() {
                 seen.pages.push(offset / CONTROL);
+            } else {
+                seen.others += 1;
             }
         }));
     }
@@ -109,9 +121,23 @@ fn a_full_ring_reports_its_loss_and_goes_on() {
     faults.touch(10);
     faults.drain(&mut seen);
     assert_eq!(seen.pages, Vec::from_iter((0..kept).chain(500..510)));
-    // The program's other faults may be among the lost.
-    let missing = 500 - kept as u64;
-    assert!((missing..missing + 8).contains(&seen.lost), "{}", seen.lost);
+    let mut counted = [0];
+    faults.event.read(&mut counted).unwrap();
+    assert_eq!([seen.pages.len() as u64 + seen.others + seen.lost], counted);
+}
+
+#[test]
+fn a_fork_doubles_no_record() {
+    std::thread::scope(|scope| {
+        let forks = scope.spawn(|| {
+            for _ in 0..200 {
+                Tracee::spawn(&mut Command::new("true")).unwrap();
+            }
+        });
+        while !forks.is_finished() {
+            every_record_survives_wrap_around();
+        }
+    });
 }
 
 #[test]
