@@ -8,7 +8,7 @@
 	.globl _start
 	.type _start, @function
 _start:
-	mov	$3000, %ebx
+	imul	$3000, (%rsp), %ebx	// Rounds for each word of the command line.
 	mov	$1, %r12d
 1:	call	tight
 	call	straight

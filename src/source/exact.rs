@@ -8,6 +8,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::brake::Brake;
 use super::driver::TRACE_TIMEOUT;
 use super::records::Feed;
 use super::{Driver, Stop, sample_of};
@@ -22,6 +23,8 @@ use crate::trace::{Plan, Resumed, Step, Stuck, Tracer, Watch};
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
 /// They also wait for this many stops, so that a slow host still gets the program somewhere.
 const PARK_STOPS: u32 = 16;
+/// Counters that have stood still for this long are taken to start a new profile.
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
@@ -53,6 +56,9 @@ struct Totals {
     targets: [u64; CounterId::COUNT],
     /// The counters that run and can advance.
     running: CounterSet,
+    /// What each was last set to count.
+    programs: [Option<Program>; CounterId::COUNT],
+    brake: Brake,
 }
 
 impl Totals {
@@ -66,6 +72,19 @@ impl Totals {
             }
         }
         overflows
+    }
+
+    /// Those of `due` whose overflow may be served.
+    fn ripe(&self, due: CounterSet) -> CounterSet {
+        let held = |counter: CounterId| self.brake.holds(counter, self.totals[counter.index()]);
+        due.iter().filter(|counter| !held(*counter)).collect()
+    }
+
+    fn served(&mut self, counters: CounterSet) {
+        for counter in counters.iter() {
+            let index = counter.index();
+            (self.brake).served(counter, self.totals[index], self.targets[index]);
+        }
     }
 }
 
@@ -85,6 +104,12 @@ impl Source for Totals {
             seen && program.rings.user
         };
         self.kinds[counter.index()] = program.filter(backed).map(|program| program.event.kind);
+        // Linux disables the selector at every timer tick, and enables it again as it was.
+        if let Some(program) = program
+            && self.programs[counter.index()].replace(*program) != Some(*program)
+        {
+            self.brake.release(counter);
+        }
     }
 
     fn total(&mut self, counter: CounterId) -> u64 {
@@ -93,8 +118,10 @@ impl Source for Totals {
 
     fn overflow_at(&mut self, counter: CounterId, total: Option<u64>) {
         self.running.remove(counter);
-        if let (Some(total), Some(_)) = (total, self.kinds[counter.index()]) {
-            self.targets[counter.index()] = total;
+        let index = counter.index();
+        if let (Some(target), Some(_)) = (total, self.kinds[index]) {
+            let precise = self.programs[index].is_some_and(|program| program.precise);
+            self.targets[index] = (self.brake).delay(counter, precise, self.totals[index], target);
             self.running.insert(counter);
         }
     }
@@ -110,6 +137,8 @@ pub(crate) struct Exact {
     stops: u32,
     /// When the vCPU was last sent on.
     sent: Option<Instant>,
+    /// When a counter was last seen running.
+    counted: Instant,
     stats: Stats,
 }
 
@@ -123,6 +152,7 @@ impl Exact {
             opened: now,
             stops: 0,
             sent: None,
+            counted: now,
             stats: Stats::default(),
         }
     }
@@ -156,9 +186,11 @@ impl Exact {
             return Some(false);
         };
         device.sync(&mut self.totals);
+        let ripe = self.totals.ripe(device.due());
         self.feed.serve_all(vcpu, device, &mut self.totals);
-        let sample = sample_of(&step, device.due(), vcpu, device);
+        let sample = sample_of(&step, self.totals.ripe(device.due()), vcpu, device);
         device.overflow(sample.counters, Some(&sample), vcpu, &mut self.totals);
+        self.totals.served(ripe);
         Some(true)
     }
 
@@ -197,6 +229,11 @@ impl Driver for Exact {
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
         let was_running = self.tracer.is_running();
         let active = !self.totals.running.is_empty();
+        if active {
+            self.counted = now;
+        } else if now - self.counted > PAUSE {
+            self.totals.brake = Brake::default();
+        }
         let uneventful = match why {
             Stop::Kick => !was_running || self.sent.is_none_or(|sent| now - sent < TRACE_TIMEOUT),
             Stop::Msr => self.tracer.is_waiting_for_return(),

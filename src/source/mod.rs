@@ -2,6 +2,7 @@
 
 //! Where counts and samples come from.
 
+mod brake;
 pub(crate) mod clock;
 mod driver;
 pub(crate) mod exact;

@@ -79,6 +79,19 @@ pub fn sampling(plan: Plan) -> Plan {
     .case("every-1000", every_1000)
 }
 
+/// perf's default is a frequency, for which Linux shortens the period as far as it can. That takes
+/// about a million instructions.
+pub fn at_a_frequency(plan: Plan) -> Plan {
+    let fixed = format!("{UNDISTURBED} {RECORD} -e instructions:u -c 97 count_loop");
+    plan.workloads(["mixed", "count_loop"])
+        .case("frequency", format!("{RECORD} mixed twice"))
+        .case(
+            "frequency-plain",
+            format!("{RECORD} -e instructions:u mixed twice"),
+        )
+        .case("then-fixed", fixed)
+}
+
 fn assert_true_counts(guest: &Suite, events: &[Event], runs: usize) {
     for program in PROGRAMS {
         let (log, known) = (guest.passed(program).stderr_text(), Counts::known(program));
@@ -143,4 +156,20 @@ fn samples_fall_on_every_thousandth_instruction() {
         Vec::from_iter(samples.iter().map(|sample| sample.ip)),
         expected
     );
+}
+
+#[test]
+fn a_program_sampled_at_a_frequency_advances() {
+    let instructions = execution("mixed", &["twice"]).len();
+    for guest in [&SPR_EXACT, &ZEN4_EXACT] {
+        for case in ["frequency", "frequency-plain"] {
+            let samples = guest.passed(case).recording().samples();
+            let short = samples.iter().filter(|sample| sample.period < 200).count();
+            assert!(short >= 100, "{case}: {short} periods collapsed");
+            let spacing = instructions / samples.len();
+            assert!(spacing >= 1000, "{case}: {spacing}");
+        }
+        let samples = guest.passed("then-fixed").recording().samples().len() as u64;
+        assert_eq!(samples, Counts::known("count_loop").instructions / 97);
+    }
 }

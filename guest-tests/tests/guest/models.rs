@@ -34,6 +34,7 @@ pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
     let topics = [
         counts::on_intel,
         counts::sampling,
+        counts::at_a_frequency,
         branches::filters,
         branches::call_stacks,
     ];
@@ -54,7 +55,8 @@ pub static SRF_EXACT: Suite = Suite::new("srf-exact", |plan| {
 });
 
 pub static ZEN4_EXACT: Suite = Suite::new("zen4-exact", |plan| {
-    guest(plan, "zen4", "exact", &[counts::on_amd, branches::on_amd])
+    let topics = [counts::on_amd, counts::at_a_frequency, branches::on_amd];
+    guest(plan, "zen4", "exact", &topics)
 });
 
 pub static ICX_CLOCK: Suite = Suite::new("icx-clock", |plan| {
