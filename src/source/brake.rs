@@ -4,16 +4,12 @@
 //!
 //! Where a sample takes longer than the frequency allows, Linux shortens the period without end,
 //! and the program hardly advances. A counter that the guest reloads with the shortest period that
-//! Linux uses is taken for such a one. Fixed periods are longer, or are reloaded by PEBS.
+//! Linux uses is taken for such a one. Any other period is kept, and so is one that PEBS reloads.
 
 use crate::sample::{CounterId, CounterSet};
 
 /// The least events between two samples of a braked counter. A prime, so that few loops divide it.
 const SPACING: u64 = 2039;
-/// Linux's shortest period.
-const SHORTEST: u64 = 2;
-/// The same for a precise event: 128 for the most precise PEBS, and 16 or 144 for IBS.
-const SHORTEST_PRECISE: u64 = 144;
 /// A counter that is further than this from its overflow has wrapped, and awaits a period.
 const LONGEST: u64 = 1 << 47;
 
@@ -45,10 +41,10 @@ impl Brake {
     ) -> u64 {
         if let Some(period) = period(total, target).filter(|_| self.reloading.contains(counter)) {
             self.reloading.remove(counter);
-            if period <= if precise { SHORTEST_PRECISE } else { SHORTEST } {
+            if is_shortest(counter, precise, period) {
                 warn_once!(
                     "the guest asks the exact source for more samples than it can give, so they \
-                     are spaced out and their periods are too low: give perf a period with -c"
+                     are spaced out and their periods are too low: give perf a longer period with -c"
                 );
                 self.braked.insert(counter);
             }
@@ -70,6 +66,18 @@ impl Brake {
         self.reloading.remove(counter);
         self.braked.remove(counter);
         self.until[counter.index()] = 0;
+    }
+}
+
+/// Whether `period` is one to which Linux raises all shorter ones.
+fn is_shortest(counter: CounterId, precise: bool, period: u64) -> bool {
+    match period {
+        ..=2 => true,
+        // The limit for IBS depends on the kernel's version.
+        16 | 144 => counter == CounterId::IBS_OP,
+        // The limit for the most precise PEBS.
+        128 => precise && counter != CounterId::IBS_OP,
+        _ => false,
     }
 }
 
@@ -100,7 +108,19 @@ mod tests {
         let plain = spacings(&mut brake, false, [100, 3, 2, 40, 9000]);
         assert_eq!(plain, [100, 3, SPACING, SPACING, 9000]);
         brake.release(COUNTER);
-        assert_eq!(spacings(&mut brake, true, [211, 128]), [211, SPACING]);
+        assert_eq!(spacings(&mut brake, true, [211, 144]), [211, SPACING]);
+    }
+
+    #[test]
+    fn short_fixed_periods_are_kept() {
+        let braked = |counter, precise| -> Vec<u64> {
+            let periods = 1..1000;
+            (periods.filter(|period| is_shortest(counter, precise, *period))).collect()
+        };
+        let general = CounterId::general(0).unwrap();
+        assert_eq!(braked(general, false), [1, 2]);
+        assert_eq!(braked(general, true), [1, 2, 128]);
+        assert_eq!(braked(CounterId::IBS_OP, true), [1, 2, 16, 144]);
     }
 
     #[test]
