@@ -25,8 +25,8 @@ pub fn share(samples: &[Sample], symbol: &str) -> f64 {
 /// The fields that every sample has.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
-    /// The thread.
-    pub tid: u32,
+    /// The thread, or -1 for one that has been reaped.
+    pub tid: i32,
     /// The events that the sample stands for.
     pub period: u64,
     /// The event, as perf names it.

@@ -53,9 +53,15 @@ fn cases(plan: Plan, pti: &str) -> Plan {
             tickless(branches("cycles:pp", &long_hot)),
         )
         .case("branch-kinds", branches("cycles:u", "branch_kinds long"))
+        // Linux drains large PEBS at a task's last switch, and names no task if another CPU has
+        // reaped it by then. So each has its parent on its own CPU.
         .case(
             "all-cpus",
-            record("-a -c 10000000 -- sh -c 'taskset 1 hot 5 & taskset 2 hot 5; wait'"),
+            record(
+                r#"-a -c 10000000 -- sh -c 'for cpu in 1 2; do
+                    taskset $cpu sh -c "hot 5; true" &
+                done; wait'"#,
+            ),
         )
         .case(
             "undisturbed-user",
