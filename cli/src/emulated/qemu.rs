@@ -28,6 +28,7 @@ pub struct Machine {
     pub qemu: Program,
     pub kernel: PathBuf,
     pub initramfs: Initramfs,
+    /// The number of CPUs that run the command.
     pub cpus: u8,
     pub memory: u64,
     pub timeout: Option<Duration>,
@@ -97,6 +98,10 @@ impl Machine {
     /// QEMU's standard input is to be the agent's channel, and its standard output the console.
     fn command(&self) -> Command {
         let mut append = vec![format!("tsc_early_khz={}", tsc_khz())];
+        // When any CPU restores its FPU, QEMU 10.0 rewrites a word of CPU 0's state without a lock.
+        // That word also says whether nested paging is on, so CPU 0 may run a guest only if alone.
+        let spare = self.cpus > 1;
+        append.extend(spare.then(|| "isolcpus=0".into()));
         append.extend_from_slice(&self.append);
 
         let mut command = qemu_command(&self.qemu);
@@ -104,7 +109,7 @@ impl Machine {
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-machine", "pc,smm=off"])
             .args(["-accel", "tcg", "-cpu", "max,la57=off"])
-            .args(["-smp", &self.cpus.to_string()])
+            .args(["-smp", &(self.cpus + u8::from(spare)).to_string()])
             .args(["-m", &format!("{}M", self.memory / MIB)])
             .args(["-chardev", "file,id=console,path=/dev/stdout,append=on"])
             .args(["-serial", "chardev:console"])

@@ -65,8 +65,9 @@ fn probe_says_why_cache_misses_are_not_supported() {
 /// QEMU may lose the timer's interrupt, which any other interrupt to that CPU brings back.
 #[test]
 fn each_cpu_of_an_idle_emulated_host_is_interrupted_from_outside() {
+    // CPU 0 runs no guest.
     let script = "
-        others() { awk '!/CPU|LOC/ { a += $2; b += $3 } END { print a, b }' /proc/interrupts; }
+        others() { awk '!/CPU|LOC/ { a += $3; b += $4 } END { print a, b }' /proc/interrupts; }
         others; sleep 5; others";
     let output = Run::new("heartbeat")
         .args(["emulate", "--cpus", "2", "--", "sh", "-c", script])
@@ -76,6 +77,19 @@ fn each_cpu_of_an_idle_emulated_host_is_interrupted_from_outside() {
     for cpu in 0..2 {
         assert!(counts[2 + cpu] - counts[cpu] >= 20, "{text}");
     }
+}
+
+/// With a guest on QEMU's first CPU, this ends in a triple fault of either machine within seconds.
+#[test]
+fn one_cpu_may_restore_its_fpu_while_another_leaves_the_guest() {
+    let program = workload("restore_fpu");
+    let script = r#"for cpus in 1 2; do taskset $cpus "$1" 10000 & done; wait"#;
+    let mut run = Run::new("restore-fpu");
+    run.args(["run", "--cpus", "2", "--copy"])
+        .args([&program])
+        .args(["--", "sh", "-c", script, "sh"])
+        .args([&program]);
+    assert_eq!(run.output().success().stdout_text(), "10000\n10000\n");
 }
 
 #[test]
