@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use vm_pmu_guest_tests::{Output, Run, read, read_text, repository, scratch};
+use vm_pmu_guest_tests::{Output, Run, read, read_text, repository};
 
 /// The lines of `tap` that give a result.
 fn results(tap: &str) -> Vec<&str> {
@@ -151,18 +151,15 @@ fn the_initramfs_is_reproducible() {
 
 #[test]
 fn plain_qemu_skips_every_case_and_powers_off() {
+    let manual = read_text(repository().join("docs/selftest.md")).replace("\\\n", "");
+    let command = manual.lines().find(|line| line.starts_with("vm-pmu qemu "));
+    let words = shell_words::split(command.unwrap()).unwrap();
     let image = write_image("image-qemu").dir().join("an image");
-    let serial = scratch("image-qemu-serial").join("serial");
-    // Without -no-reboot, only a power-off ends QEMU.
     let mut run = Run::new("plain-qemu");
-    run.args(["qemu", "--", "-nodefaults", "-display", "none"])
-        .args(["-accel", "tcg", "-cpu", "max", "-m", "256M"])
-        .args(["-append", "quiet console=ttyS0 cryptomgr.notests"])
-        .args(["-serial", &format!("file:{}", serial.display())])
-        .args(["-kernel".into(), image.join("vmlinux")])
-        .args(["-initrd".into(), image.join("initramfs.cpio")]);
-    run.timeout(Duration::from_secs(180)).output().success();
-    let tap = read_text(serial);
+    fs::rename(image, run.dir().join("image")).unwrap();
+    // Without -no-reboot, only a power-off ends QEMU.
+    run.args(&words[1..]).timeout(Duration::from_secs(180));
+    let tap = run.output().success().stdout_text();
     assert!(tap.contains(&format!("\n1..{}\r\n", cases())), "{tap}");
     let is_skip = |line: &&str| line.starts_with("ok ") && line.contains(" # SKIP ");
     let skips = results(&tap).into_iter().filter(is_skip);
