@@ -37,11 +37,12 @@ impl log::Log for CountingLog {
 fn assert_flat(mut round: impl FnMut()) {
     let _ = log::set_logger(&CountingLog).map(|()| log::set_max_level(log::LevelFilter::Trace));
     let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    // Allocated rather than resident: the tracer's fixed buffers are first touched in any round.
     let kibibytes = || -> u64 {
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let mut words = status
             .split_whitespace()
-            .skip_while(|word| *word != "RssAnon:");
+            .skip_while(|word| *word != "VmData:");
         words.nth(1).unwrap().parse().unwrap()
     };
     round();
