@@ -158,6 +158,7 @@ mod tests {
             "count_fork",
             "count_threads",
             "count_rep",
+            "count_in_memory",
             "branch_gaps",
             "call_chain",
         ] {

@@ -6,6 +6,9 @@
 //! retires has been seen. Interrupts come in only while it is parked on a breakpoint at its own next
 //! instruction. The kernel runs freely, up to a breakpoint on its way back.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::{Duration, Instant};
 
 use super::brake::Brake;
@@ -137,6 +140,8 @@ pub(crate) struct Exact {
     stops: u32,
     /// When the vCPU was last sent on.
     sent: Option<Instant>,
+    /// Whether it has been given more time since.
+    reprieved: bool,
     /// When a counter was last seen running.
     counted: Instant,
     stats: Stats,
@@ -152,6 +157,7 @@ impl Exact {
             opened: now,
             stops: 0,
             sent: None,
+            reprieved: false,
             counted: now,
             stats: Stats::default(),
         }
@@ -161,8 +167,21 @@ impl Exact {
         device.break_branches();
         warn_once!(
             "the guest ran code that the exact source could not follow, so its counts are too low; \
-             threads that race on memory from several vCPUs cause this, so try one vCPU"
+             one cause is threads that race on memory, which one vCPU rules out"
         );
+    }
+
+    /// Whether a kick leaves the vCPU to run on to its breakpoint.
+    fn may_run_on(&mut self, now: Instant, vcpu: &dyn Vcpu) -> bool {
+        if self.sent.is_none_or(|sent| now - sent < TRACE_TIMEOUT) {
+            return true;
+        }
+        // A busy host may have held it up in a loop whose rounds the registers do not tell apart.
+        let reprieve = !self.reprieved && self.tracer.is_on_course(vcpu.cpu());
+        if reprieve {
+            (self.sent, self.reprieved) = (None, true);
+        }
+        reprieve
     }
 
     /// Counts what has retired. Returns whether an overflow was served, or `None` if the vCPU is
@@ -235,7 +254,7 @@ impl Driver for Exact {
             self.totals.brake = Brake::default();
         }
         let uneventful = match why {
-            Stop::Kick => !was_running || self.sent.is_none_or(|sent| now - sent < TRACE_TIMEOUT),
+            Stop::Kick => !was_running || self.may_run_on(now, vcpu),
             Stop::Msr => self.tracer.is_waiting_for_return(),
             _ => false,
         };
@@ -272,7 +291,7 @@ impl Driver for Exact {
                 self.tracer.stop();
             }
         }
-        self.sent = None;
+        (self.sent, self.reprieved) = (None, false);
     }
 
     fn suspend(&mut self, device: &mut Device) {

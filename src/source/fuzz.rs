@@ -175,7 +175,8 @@ pub fn tracer(data: &[u8]) -> u64 {
 
     // A vCPU that goes astray gets its interrupts back, and a debugger gets the registers.
     if guest.watch.block_interrupts {
-        (guest.vcpu.cpu.cs_base, guest.vcpu.cpu.rip) = (0, 1 << 62);
+        let astray = 1 << 62 | !guest.watch.needed[0].unwrap_or(0) & 1;
+        (guest.vcpu.cpu.cs_base, guest.vcpu.cpu.rip) = (0, astray);
         guest.stop(Stop::Kick, 2 * TRACE_TIMEOUT);
         assert!(!guest.watch.block_interrupts, "{:x?}", guest.watch);
     }

@@ -139,6 +139,14 @@ impl Forecast {
         })
     }
 
+    /// A hop of one step.
+    pub(super) fn shortest_hop(&self) -> Hop {
+        Hop {
+            end: self.position + 1,
+            trigger: Trigger::Code,
+        }
+    }
+
     pub(super) fn last_step(&self, hop: Hop) -> &Step {
         &self.steps[hop.end - 1]
     }
@@ -147,6 +155,11 @@ impl Forecast {
     pub(super) fn is_at(&self, position: usize, cpu: &Cpu) -> bool {
         self.steps[position - 1].next == cpu.pc()
             && self.marks[position - 1].matches(&cpu.registers)
+    }
+
+    /// The positions on `hop`, after its start, whose state `cpu` is in.
+    pub(super) fn fitting(&self, hop: Hop, cpu: &Cpu) -> impl Iterator<Item = usize> {
+        (self.position + 1..=hop.end).filter(|position| self.is_at(*position, cpu))
     }
 
     /// The position of `cpu`, which set out from `start` on `hop`, if exactly one fits.
@@ -160,7 +173,7 @@ impl Forecast {
         if repeats || unmoved && cpu.registers.rflags & RFLAGS_RF != 0 {
             return Some(self.position);
         }
-        let later = (self.position + 1..=hop.end).filter(|position| self.is_at(*position, cpu));
+        let later = self.fitting(hop, cpu);
         let mut fits = unmoved.then_some(self.position).into_iter().chain(later);
         match (fits.next(), fits.next()) {
             (Some(only), None) => Some(only),

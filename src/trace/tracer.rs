@@ -125,6 +125,12 @@ impl Tracer {
         matches!(self.phase, Phase::Running(_))
     }
 
+    /// Whether `cpu` is in a state that the stretch under way passes through.
+    pub(crate) fn is_on_course(&self, cpu: &Cpu) -> bool {
+        matches!(self.phase, Phase::Running(Leg { hop: Some(hop), .. })
+            if self.forecast.fitting(hop, cpu).next().is_some())
+    }
+
     /// The breakpoints to use from the vCPU's present state on, if they were just chosen.
     pub(crate) fn take_watch(&mut self) -> Option<Watch> {
         self.watch.take()
@@ -246,7 +252,17 @@ impl Tracer {
         if via.is_some() || !self.forecast.goes_on_from(&from) {
             leg.handler = self.look_ahead(vcpu, &from, plan)?;
         }
-        leg.hop = self.forecast.next_hop();
+        leg.hop = self.forecast.next_hop().map(|hop| {
+            // QEMU drops the resume flag in a return, so a breakpoint where that lands may fire at
+            // once. The registers need not tell that from the end of a round.
+            let lands_on_it = via.is_some()
+                && hop.trigger == Trigger::Code
+                && self.forecast.last_step(hop).next == from.pc();
+            match lands_on_it {
+                true => self.forecast.shortest_hop(),
+                false => hop,
+            }
+        });
         let (code, data) = leg.hop.map_or((leg.handler, None), |hop| {
             let step = self.forecast.last_step(hop);
             match hop.trigger {
@@ -254,7 +270,7 @@ impl Tracer {
                 Trigger::Data => (None, watched(step)),
             }
         });
-        // Only the guest's own frame can make a return pass a breakpoint where it lands.
+        // This leaves a jump to itself. Only the guest's own frame can make it pass the breakpoint.
         if via.is_some() && code == Some(from.pc()) && from.registers.rflags & RFLAGS_RF == 0 {
             leg.hop = None;
         }

@@ -6,7 +6,7 @@ use vm_pmu_guest_tests::{Counts, Plan, Suite, execution};
 
 use crate::models::{RECORD, SPR_EXACT, SPR_EXACT_TWO_CPUS, UNDISTURBED, ZEN4_EXACT};
 
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "count_loop",
     "count_mix",
     "count_syscalls",
@@ -16,6 +16,7 @@ const PROGRAMS: [&str; 9] = [
     "count_exec",
     "count_threads",
     "count_rep",
+    "count_in_memory",
 ];
 
 /// An event, and its true count.
