@@ -114,8 +114,8 @@ impl Forecast {
     }
 
     /// Makes `step` the only one, in a forecast that has none.
-    pub(super) fn single(&mut self, step: Step) {
-        self.route.push(step.next, None, &[]);
+    pub(super) fn single(&mut self, step: Step, trigger: Trigger) {
+        self.route.single(trigger);
         self.steps.push(step);
         self.marks.push(Fingerprint::default());
     }

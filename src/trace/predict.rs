@@ -12,7 +12,7 @@ use crate::guest::{Cpu, Frame, Linear, Vcpu};
 use crate::sample::{BranchKind, Ring};
 use crate::spec::x86::{
     MAX_INSTRUCTION_LEN, MSR_CSTAR, MSR_LSTAR, MSR_SYSENTER_EIP, RCX, RDX, RFLAGS_CF, RFLAGS_OF,
-    RFLAGS_PF, RFLAGS_SF, RFLAGS_ZF, RSP, VECTOR_BP, VECTOR_GP, VECTOR_PF, VECTOR_UD,
+    RFLAGS_PF, RFLAGS_RF, RFLAGS_SF, RFLAGS_ZF, RSP, VECTOR_BP, VECTOR_GP, VECTOR_PF, VECTOR_UD,
 };
 
 /// What an instruction will do.
@@ -93,6 +93,20 @@ impl Predictor {
             }
         }
     }
+}
+
+/// Whether `step`, from `cpu`, is an IRET that makes the next instruction pass its breakpoint.
+pub(super) fn sets_resume_flag(memory: &Linear, cpu: &Cpu, step: &Step) -> bool {
+    let far = (step.kind == Some(BranchKind::Far)).then(|| decode(memory, cpu));
+    let size = match far
+        .and_then(Result::ok)
+        .map(|instruction| instruction.code())
+    {
+        Some(Code::Iretq) => 8,
+        Some(Code::Iretd) => 4,
+        _ => return false,
+    };
+    loaded(memory, step, 2 * size, size).is_ok_and(|flags| flags & RFLAGS_RF != 0)
 }
 
 /// A register's part in an address.

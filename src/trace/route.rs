@@ -87,6 +87,14 @@ impl Route {
         }
     }
 
+    /// Makes an empty route one of a single step, which `trigger` ends.
+    pub(super) fn single(&mut self, trigger: Trigger) {
+        self.reach.push(match trigger {
+            Trigger::Code => [1, 0],
+            Trigger::Data => [0, 1],
+        });
+    }
+
     /// Call once, after the last step.
     pub(super) fn finish(&mut self) {
         let mut furthest = [0; 2];

@@ -3,7 +3,7 @@
 //! Follows a vCPU from breakpoint to breakpoint.
 
 use super::forecast::{Forecast, Hop, watched};
-use super::predict::{Prediction, Predictor};
+use super::predict::{Prediction, Predictor, sets_resume_flag};
 use super::returns::Returns;
 use super::route::Trigger;
 use super::{Step, Watch};
@@ -302,7 +302,11 @@ impl Tracer {
         match self.predictor.predict(vcpu, cpu) {
             Prediction::Step(step) => {
                 (plan.is_last)(&step);
-                self.forecast.single(step);
+                let trigger = match sets_resume_flag(&memory, cpu, &step) {
+                    true => Trigger::Data,
+                    false => Trigger::Code,
+                };
+                self.forecast.single(step, trigger);
                 Ok(None)
             }
             Prediction::Fault(vector) => cpu.handler(&memory, vector).map(Some).ok_or(Stuck),

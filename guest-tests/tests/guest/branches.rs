@@ -88,6 +88,11 @@ pub fn kernel(plan: Plan) -> Plan {
         "kernel",
         format!("{RECORD} -e cycles:k -c 10000000 -j any,k,save_type {dd}"),
     )
+    .workloads(["fault_in_loop"])
+    .case(
+        "returns",
+        format!("{RECORD} -e cycles -c 10000000 -j any_ret,u,k fault_in_loop"),
+    )
 }
 
 pub fn ratio(plan: Plan) -> Plan {
@@ -290,6 +295,22 @@ fn kernel_branches_join_up() {
         for kind in ["CALL", "RET", "COND"] {
             assert!(kinds.iter().any(|seen| seen == kind), "no {kind}");
         }
+    }
+}
+
+#[test]
+fn no_branch_is_missing_after_the_return_from_a_fault() {
+    let program = Program::workload("fault_in_loop");
+    let [touch, again] = ["touch", "again"].map(|label| program.symbol(label));
+    for guest in [&SPR_CLOCK, &ICX_CLOCK] {
+        let stacks = guest.passed("returns").recording().branch_stacks();
+        let pairs = stacks.iter().flat_map(|stack| stack.windows(2));
+        let returns = pairs.filter(|pair| is_kernel(pair[1].from) && pair[1].to == touch);
+        let next: Vec<_> = returns.map(|pair| pair[0].to).collect();
+        println!("{} of {} stacks hold a return", next.len(), stacks.len());
+        // An interrupt returns to the second call as well, but a trace seldom starts in one.
+        let whole = next.iter().filter(|to| **to == again).count();
+        assert!(whole >= 3 && whole * 2 > next.len(), "{next:x?}");
     }
 }
 
