@@ -80,15 +80,16 @@ pub fn sampling(plan: Plan) -> Plan {
     .case("every-1000", every_1000)
 }
 
-/// perf's default is a frequency, for which Linux shortens the period as far as it can. That takes
-/// about a million instructions.
+/// For a frequency that the host cannot reach, Linux shortens the period as far as it can. A fast
+/// host comes near perf's default, but none near this one.
 pub fn at_a_frequency(plan: Plan) -> Plan {
     let fixed = format!("{UNDISTURBED} {RECORD} -e instructions:u -c 97 count_loop");
+    let record = format!("{RECORD} -F 100000");
     plan.workloads(["mixed", "count_loop"])
-        .case("frequency", format!("{RECORD} mixed twice"))
+        .case("frequency", format!("{record} mixed twice"))
         .case(
             "frequency-plain",
-            format!("{RECORD} -e instructions:u mixed twice"),
+            format!("{record} -e instructions:u mixed twice"),
         )
         .case("then-fixed", fixed)
 }
