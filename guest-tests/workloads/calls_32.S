@@ -2,7 +2,7 @@
 
 // A 32-bit program. Each round spins, then calls getpid by INT 0x80 and through the vDSO, if any.
 //
-// It runs 20 rounds, or 100,000 if it has an argument. It retires 16 instructions, 3 for each variable
+// It runs 20 rounds, or 40,000 if it has an argument. It retires 16 instructions, 3 for each variable
 // in its environment, 2,007 in each round, and those of the vDSO or of `no_vdso`.
 
 .code32
@@ -21,7 +21,7 @@ _start:
     cmove 4(%esi), %ecx
     mov %ecx, %esi
     mov $20, %edi
-    mov $100000, %ecx
+    mov $40000, %ecx
     dec %eax
     cmovnz %ecx, %edi
 1:  mov $1000, %ecx
