@@ -98,6 +98,8 @@ const SETUP: &[Syscall] = &[
     call("stat", libc::SYS_stat),
     call("statx", libc::SYS_statx),
     fcntl("F_DUPFD_CLOEXEC", libc::F_DUPFD_CLOEXEC),
+    // musl sets close-on-exec once more on each descriptor that it opens or duplicates.
+    fcntl("F_SETFD", libc::F_SETFD),
     kvm::<()>("KVM_CHECK_EXTENSION", _IOC_NONE, 0x03),
     kvm::<()>("KVM_CREATE_VCPU", _IOC_NONE, 0x41),
     kvm::<()>("KVM_CREATE_VM", _IOC_NONE, 0x01),

@@ -20,7 +20,8 @@ use crate::harness::kvm;
 use crate::machine::{CYCLES, EVTSEL0, Exit, HOST, Machine, PMC0, config, spin, supported_cpuid};
 
 /// What the C library needs to allocate and to end a thread.
-const RUNTIME: [libc::c_long; 5] = [
+const RUNTIME: [libc::c_long; 6] = [
+    libc::SYS_brk,
     libc::SYS_mprotect,
     libc::SYS_madvise,
     libc::SYS_sigaltstack,
@@ -62,6 +63,24 @@ fn a_vmm_may_share_the_types_between_threads() {
     shareable::<(Host, VmPmu, VcpuPmu<std::sync::Arc<Memory>>, Error)>();
 }
 
+/// The calls that strace shows for musl's `open`, so that a glibc build checks them too.
+#[test]
+fn the_vmm_thread_may_open_a_file_as_musl_does() {
+    let actions = [
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+    ];
+    // SAFETY: The path is a C string, and the descriptor is this thread's own.
+    let results = filtered(Thread::Vmm.syscalls(), &RUNTIME, actions, || unsafe {
+        let fd = libc::syscall(libc::SYS_open, c"/".as_ptr(), libc::O_CLOEXEC) as libc::c_int;
+        [
+            libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC),
+            libc::close(fd),
+        ]
+    });
+    assert_eq!(results, [0, 0]);
+}
+
 kvm_tests!(
     fn the_vmm_thread_needs_only_the_published_calls() {
         let (kvm, cpuid) = (kvm(), supported_cpuid());
@@ -70,6 +89,10 @@ kvm_tests!(
         filtered(Thread::Vmm.syscalls(), &RUNTIME, actions, || {
             let host = Host::probe(&kvm)?;
             let vm = kvm.create_vm().unwrap();
+            let mut replay = Config::default();
+            replay.replay = Some("/proc/version".into());
+            let refusal = VmPmu::new(&host, &vm, &cpuid, &replay).err();
+            assert!(matches!(refusal, Some(Error::Replay { .. })));
             let pmu = VmPmu::new(&host, &vm, &cpuid, &Config::default())?;
             pmu.install_msr_filter(&vm)?;
             let mut vcpu = vm.create_vcpu(0).unwrap();
