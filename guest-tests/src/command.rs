@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Builds the `vm-pmu` command and runs it, within limits on time and on parallel guests.
+//! Runs the `vm-pmu` command, within limits on time and on parallel guests.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,10 +11,10 @@ use std::sync::{Condvar, LazyLock, Mutex};
 use std::time::Duration;
 use std::{env, fmt};
 
-use serde_json::Value;
 use wait_timeout::ChildExt;
 
-use crate::{read, repository, scratch};
+use crate::cargo::{build, build_dynamic};
+use crate::{read, scratch};
 
 const MAX_GUESTS: usize = 2;
 /// Long enough for the first run, which downloads the guest's packages.
@@ -24,25 +24,10 @@ const SHOWN_LINES: usize = 60;
 
 /// The command under test: `$VM_PMU_BIN`, or else this workspace's, freshly built.
 pub fn vm_pmu_path() -> &'static Path {
-    static PATH: LazyLock<PathBuf> =
-        LazyLock::new(|| env::var_os("VM_PMU_BIN").map_or_else(build_vm_pmu, PathBuf::from));
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+        env::var_os("VM_PMU_BIN").map_or_else(|| build("--bin", "vm-pmu"), PathBuf::from)
+    });
     &PATH
-}
-
-/// Cargo builds another package's binary for a test only when asked.
-fn build_vm_pmu() -> PathBuf {
-    let messages = stdout_of(
-        Command::new(env!("CARGO"))
-            .current_dir(repository())
-            .args(["build", "--workspace", "--bin", "vm-pmu"])
-            .args((!cfg!(debug_assertions)).then_some("--release"))
-            .arg("--message-format=json-render-diagnostics"),
-    );
-    messages
-        .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap())
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .expect("cargo built no executable")
 }
 
 /// The standard output of a host tool, which must succeed.
@@ -159,8 +144,22 @@ pub struct Run {
 impl Run {
     /// Prepares a run in the scratch folder `name`, which no other run may share.
     pub fn new(name: &str) -> Self {
+        Self::of(vm_pmu_path(), name)
+    }
+
+    /// The same, for a run that preloads a library into `vm-pmu`. A musl build is static and would
+    /// ignore it, so a glibc build stands in.
+    pub fn preloadable(name: &str) -> Self {
+        if cfg!(target_env = "musl") {
+            Self::of(&build_dynamic("--bin", "vm-pmu"), name)
+        } else {
+            Self::new(name)
+        }
+    }
+
+    fn of(vm_pmu: &Path, name: &str) -> Self {
         let dir = scratch(name);
-        let mut command = Command::new(vm_pmu_path());
+        let mut command = Command::new(vm_pmu);
         command
             .current_dir(&dir)
             .stdin(Stdio::null())

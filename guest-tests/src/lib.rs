@@ -20,6 +20,7 @@
 //!
 //! Every function here reports a failure by panicking, with the output that explains it.
 
+mod cargo;
 mod command;
 mod execution;
 mod measure;
@@ -33,6 +34,7 @@ mod workload;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+pub use cargo::build;
 pub use command::{Output, Run, vm_pmu_path};
 pub use execution::{Counts, Step, execution};
 pub use measure::{ALL_EXITS, Measurement, TEXT_PROGRAMS, TEXTS, measure_programs, tsc_hz};

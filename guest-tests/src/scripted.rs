@@ -71,7 +71,8 @@ impl Default for ScriptedHost {
 
 impl ScriptedHost {
     /// Makes the arguments that `run` gets next a command in this host, such as `vm-pmu probe`.
-    /// The files that the command writes arrive in the run's folder.
+    /// The files that the command writes arrive in the run's folder. The run must be
+    /// [`Run::preloadable`].
     pub fn enter(&self, run: &mut Run) {
         let sysfs = run.dir().join("sysfs");
         for (name, number) in &self.pmus {

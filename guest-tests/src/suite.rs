@@ -81,7 +81,10 @@ impl Plan {
             self.cases
                 .retain(|(case, _)| wanted.split(',').any(|name| name == case));
         }
-        let mut run = Run::new(name);
+        let mut run = match self.host {
+            Some(_) => Run::preloadable(name),
+            None => Run::new(name),
+        };
         let dir = run.dir().to_owned();
         let scripts = dir.join("scripts");
         let driver = scripts.join("run-cases.sh");

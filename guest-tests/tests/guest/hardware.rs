@@ -215,7 +215,7 @@ fn the_probe_says_what_each_host_lacks() {
         umount /sys/bus/event_source/devices
         vm-pmu probe --json >none
     "#;
-    let mut run = Run::new("hardware-probe");
+    let mut run = Run::preloadable("hardware-probe");
     ScriptedHost::default().enter(&mut run);
     run.args(["sh", "-ec", script]).output().success();
     for (host, default, field, text) in [

@@ -89,7 +89,7 @@ const SABOTAGES: [[&str; 3]; 4] = [
 ];
 
 static SABOTAGED: LazyLock<Output> = LazyLock::new(|| {
-    let mut run = Run::new("selftest-sabotage");
+    let mut run = Run::preloadable("selftest-sabotage");
     let shim = run.dir().join("sabotage.so");
     let mut gcc = Command::new("gcc");
     gcc.args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o"])

@@ -4,11 +4,10 @@
 
 use std::env;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
-use vm_pmu_guest_tests::{Run, read_text, repository};
+use vm_pmu_guest_tests::{Run, build, read_text};
 
 /// Set only by [`SCRIPT`].
 const INSIDE: &str = "VM_PMU_INSIDE_EMULATED_HOST";
@@ -59,13 +58,7 @@ pub fn kvm() -> Kvm {
 /// The folder with each test's output.
 static RESULTS: LazyLock<PathBuf> = LazyLock::new(|| {
     let tests = env::current_exe().unwrap();
-    let example = tests.ancestors().nth(2).unwrap().join("examples/embed");
-    let mut build = Command::new(env!("CARGO"));
-    build
-        .current_dir(repository())
-        .args(["build", "--quiet", "--workspace", "--example", "embed"])
-        .args((!cfg!(debug_assertions)).then_some("--release"));
-    assert!(build.status().unwrap().success());
+    let example = build("--example", "embed");
 
     let filters = env::var("VM_PMU_CASES").unwrap_or_default();
     let mut run = Run::new("kvm");

@@ -72,7 +72,7 @@ fn hosts() -> Vec<(String, Verdict)> {
 
 #[test]
 fn the_probe_trusts_only_the_fields_that_come_out_right() {
-    let mut run = Run::new("records-probe");
+    let mut run = Run::preloadable("records-probe");
     host(ScriptedHost::default(), "").enter(&mut run);
     run.args(["sh", "-ec", PROBES, "sh"]);
     run.args(hosts().iter().map(|host| &host.0));
