@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::channel::mailbox::Mailbox;
 use crate::channel::{Encoder, Kind, MAX_PAYLOAD, Sink, Stream, files};
-use crate::emulated::heartbeat;
+use crate::emulated::{heartbeat, injection};
 use crate::{exit, selftest};
 
 /// The name under which the kernel starts the agent.
@@ -42,6 +42,9 @@ const PORT: &str = "/dev/vport0p1";
 
 const NO_PMU: &str = "vm-pmu: the guest's kernel found no PMU, so perf has only software events; \
     it needs CONFIG_PERF_EVENTS and the CONFIG_CPU_SUP_* of the model's vendor\n";
+
+const NO_BPF: &str = "vm-pmu: the emulated host's kernel took no BPF program on KVM's tracepoints, \
+    so a guest may get an interrupt twice and panic; it needs CONFIG_BPF_EVENTS\n";
 
 /// Which machine the agent runs in.
 #[derive(Debug, Serialize, Deserialize)]
@@ -132,6 +135,9 @@ fn serve() -> Result<()> {
     };
     if matches!(job.role, Role::Guest) && !selftest::guest::has_driver("cpu") {
         sink.send(Kind::Stderr, NO_PMU.as_bytes())?;
+    }
+    if matches!(job.role, Role::EmulatedHost { .. }) && injection::exit_after_each().is_err() {
+        sink.send(Kind::Stderr, NO_BPF.as_bytes())?;
     }
     let status = execute(&job, sink)?;
     if job.send_files {

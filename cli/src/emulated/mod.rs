@@ -3,6 +3,7 @@
 //! The emulated host: Linux with stock kvm-amd on QEMU's emulated CPU, for machines without KVM.
 
 pub mod heartbeat;
+pub mod injection;
 mod qemu;
 
 use std::ffi::OsString;

@@ -93,6 +93,18 @@ fn one_cpu_may_restore_its_fpu_while_another_leaves_the_guest() {
 }
 
 #[test]
+#[ignore = "one more boot"]
+fn an_emulated_host_without_bpf_works_and_warns() {
+    // Without this function, BPF does not learn of the modules' tracepoints.
+    let output = Run::new("no-bpf")
+        .args(["emulate", "--append", "initcall_blacklist=bpf_event_init"])
+        .args(["--", "true"])
+        .output();
+    let log = output.success().stderr_text();
+    assert!(log.contains("CONFIG_BPF_EVENTS"), "{log}");
+}
+
+#[test]
 fn an_emulated_host_that_never_starts_is_reported() {
     let output = Run::new("no-init")
         .args(["emulate", "--append", "rdinit=/none", "--", "true"])

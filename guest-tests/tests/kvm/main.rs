@@ -12,6 +12,7 @@ mod guest;
 mod machine;
 
 mod debugging;
+mod emulator;
 mod hostile;
 mod interrupts;
 mod nested;
