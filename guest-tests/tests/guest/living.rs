@@ -11,6 +11,9 @@ use crate::checks::{assert_real_ips, assert_true_stacks};
 
 const RECORD: &str = "perf record -BN --no-bpf-event";
 
+/// Linux 6.12's scheduler may warn if this server's timer fires while its CPU goes offline.
+const NO_FAIR_SERVER: &str = "echo 0 >/sys/kernel/debug/sched/fair_server/cpu1/runtime";
+
 static GUEST: Suite = Suite::new("living", |plan| {
     let traced = format!("{RECORD} -e cycles:pp -b -c 20000000");
     let online = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
@@ -38,7 +41,8 @@ static GUEST: Suite = Suite::new("living", |plan| {
         .case(
             "hotplug",
             format!(
-                "{RECORD} -o all.data --synth=no -a -e cycles:pp -c 10000000 sh -c '{}; hot 1 100000; {}'
+                "{NO_FAIR_SERVER}
+                {RECORD} -o all.data --synth=no -a -e cycles:pp -c 10000000 sh -c '{}; hot 1 100000; {}'
                 {RECORD} -e cycles:upp -b -c 1000000 taskset 2 hot 1 3000000",
                 online(0),
                 online(1)
