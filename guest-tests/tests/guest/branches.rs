@@ -13,7 +13,7 @@ use vm_pmu_guest_tests::{
 
 use crate::checks::FULL_STACK;
 use crate::models::{
-    ICX_CLOCK, ICX_EXACT, RECORD, SPR_CLOCK, SPR_EXACT, SRF_EXACT, UNDISTURBED, ZEN4_EXACT,
+    ICX_EXACT, RECORD, SPR_CLOCK, SPR_EXACT, SRF_EXACT, UNDISTURBED, ZEN4_EXACT, on_guests,
 };
 
 const ANY: &[BranchKind] = &[Conditional, Jump, IndirectJump, Call, IndirectCall, Return];
@@ -138,6 +138,7 @@ fn arch_lbr_equals_the_history() {
 }
 
 #[test]
+#[ignore = "long"]
 fn legacy_lbr_equals_the_history() {
     assert_histories(&ICX_EXACT, FILTERS, &MODIFIERS, FULL_STACK);
 }
@@ -147,13 +148,11 @@ fn amd_lbr_equals_the_history() {
     assert_histories(&ZEN4_EXACT, AMD_FILTERS, &MODIFIERS[..1], 16);
 }
 
-#[test]
-fn saved_types_are_the_instructions_own() {
+on_guests!(saved_types_are_the_instructions_own, [SPR_EXACT], long: [ICX_EXACT]);
+
+fn saved_types_are_the_instructions_own(guest: &Suite) {
     let program = Program::workload("branch_kinds");
-    for (guest, modifier) in [&SPR_EXACT, &ICX_EXACT]
-        .iter()
-        .flat_map(|g| MODIFIERS.map(|m| (g, m)))
-    {
+    for modifier in MODIFIERS {
         let recording = guest
             .passed(&format!("any,u,save_type-{modifier}"))
             .recording();
@@ -207,16 +206,15 @@ pub fn assert_true_call_stacks(recording: &Recording, skid: usize) {
     }
 }
 
-#[test]
-fn call_stacks_are_the_true_chains() {
-    for guest in [&SPR_EXACT, &ICX_EXACT] {
-        for (case, skid) in [("chain-u", 1), ("chain-upp", 0)] {
-            let recording = guest.passed(case).recording();
-            assert_true_call_stacks(&recording, skid);
-            let chains = recording.call_chains();
-            let deepest = ["leaf", "middle_inner", "middle", "second", "_start"];
-            assert!(chains.iter().any(|chain| chain == &deepest), "{chains:?}");
-        }
+on_guests!(call_stacks_are_the_true_chains, [SPR_EXACT], long: [ICX_EXACT]);
+
+fn call_stacks_are_the_true_chains(guest: &Suite) {
+    for (case, skid) in [("chain-u", 1), ("chain-upp", 0)] {
+        let recording = guest.passed(case).recording();
+        assert_true_call_stacks(&recording, skid);
+        let chains = recording.call_chains();
+        let deepest = ["leaf", "middle_inner", "middle", "second", "_start"];
+        assert!(chains.iter().any(|chain| chain == &deepest), "{chains:?}");
     }
 }
 
@@ -265,53 +263,51 @@ fn a_group_with_mispredictions_fails_cleanly() {
     assert_eq!(case.dmesg, "");
 }
 
-#[test]
-fn kernel_branches_join_up() {
-    for guest in [&SPR_CLOCK, &ICX_CLOCK] {
-        let stacks = guest.passed("kernel").recording().branch_stacks();
-        let full = stacks
-            .iter()
-            .filter(|stack| stack.len() == FULL_STACK)
-            .count();
-        assert!(full >= 5, "{full} of {} stacks are full", stacks.len());
-        for pair in stacks.iter().flat_map(|stack| stack.windows(2)) {
-            let (younger, older) = (&pair[0], &pair[1]);
-            assert!(
-                is_kernel(younger.from) && is_kernel(younger.to),
-                "{pair:x?}"
-            );
-            assert!(
-                (older.to..older.to + 4096).contains(&younger.from),
-                "{pair:x?}"
-            );
-            assert!(!["", "-"].contains(&younger.kind.as_str()), "{pair:x?}");
-        }
-        // On icx the guest's kernel types each branch by decoding its own code.
-        let kinds: Vec<_> = stacks
-            .concat()
-            .into_iter()
-            .map(|branch| branch.kind)
-            .collect();
-        for kind in ["CALL", "RET", "COND"] {
-            assert!(kinds.iter().any(|seen| seen == kind), "no {kind}");
-        }
+on_guests!(kernel_branches_join_up, [SPR_CLOCK], long: [ICX_CLOCK]);
+
+fn kernel_branches_join_up(guest: &Suite) {
+    let stacks = guest.passed("kernel").recording().branch_stacks();
+    let full = stacks
+        .iter()
+        .filter(|stack| stack.len() == FULL_STACK)
+        .count();
+    assert!(full >= 5, "{full} of {} stacks are full", stacks.len());
+    for pair in stacks.iter().flat_map(|stack| stack.windows(2)) {
+        let (younger, older) = (&pair[0], &pair[1]);
+        assert!(
+            is_kernel(younger.from) && is_kernel(younger.to),
+            "{pair:x?}"
+        );
+        assert!(
+            (older.to..older.to + 4096).contains(&younger.from),
+            "{pair:x?}"
+        );
+        assert!(!["", "-"].contains(&younger.kind.as_str()), "{pair:x?}");
+    }
+    // On icx the guest's kernel types each branch by decoding its own code.
+    let kinds: Vec<_> = stacks
+        .concat()
+        .into_iter()
+        .map(|branch| branch.kind)
+        .collect();
+    for kind in ["CALL", "RET", "COND"] {
+        assert!(kinds.iter().any(|seen| seen == kind), "no {kind}");
     }
 }
 
-#[test]
-fn no_branch_is_missing_after_the_return_from_a_fault() {
+on_guests!(no_branch_is_missing_after_the_return_from_a_fault, [SPR_CLOCK], long: [ICX_CLOCK]);
+
+fn no_branch_is_missing_after_the_return_from_a_fault(guest: &Suite) {
     let program = Program::workload("fault_in_loop");
     let [touch, again] = ["touch", "again"].map(|label| program.symbol(label));
-    for guest in [&SPR_CLOCK, &ICX_CLOCK] {
-        let stacks = guest.passed("returns").recording().branch_stacks();
-        let pairs = stacks.iter().flat_map(|stack| stack.windows(2));
-        let returns = pairs.filter(|pair| is_kernel(pair[1].from) && pair[1].to == touch);
-        let next: Vec<_> = returns.map(|pair| pair[0].to).collect();
-        println!("{} of {} stacks hold a return", next.len(), stacks.len());
-        // An interrupt returns to the second call as well, but a trace seldom starts in one.
-        let whole = next.iter().filter(|to| **to == again).count();
-        assert!(whole >= 3 && whole * 2 > next.len(), "{next:x?}");
-    }
+    let stacks = guest.passed("returns").recording().branch_stacks();
+    let pairs = stacks.iter().flat_map(|stack| stack.windows(2));
+    let returns = pairs.filter(|pair| is_kernel(pair[1].from) && pair[1].to == touch);
+    let next: Vec<_> = returns.map(|pair| pair[0].to).collect();
+    println!("{} of {} stacks hold a return", next.len(), stacks.len());
+    // An interrupt returns to the second call as well, but a trace seldom starts in one.
+    let whole = next.iter().filter(|to| **to == again).count();
+    assert!(whole >= 3 && whole * 2 > next.len(), "{next:x?}");
 }
 
 #[test]

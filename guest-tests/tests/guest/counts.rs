@@ -4,7 +4,9 @@
 
 use vm_pmu_guest_tests::{Counts, Plan, Suite, execution};
 
-use crate::models::{RECORD, SPR_EXACT, SPR_EXACT_TWO_CPUS, UNDISTURBED, ZEN4_EXACT};
+use crate::models::{
+    RECORD, SPR_EXACT, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, UNDISTURBED, ZEN4_EXACT,
+};
 
 const PROGRAMS: [&str; 10] = [
     "count_loop",
@@ -69,15 +71,16 @@ pub fn sampling(plan: Plan) -> Plan {
     let twelve = ["instructions:u,branches:u,r11c4:u,r20c4:u"; 3].join(",");
     let every_1000 =
         format!("{UNDISTURBED} {RECORD} --per-thread -e instructions:upp -c 1000 count_mix");
-    plan.case(
-        "pseudo",
-        "perf stat -x ';' -e cpu/event=0xc0,umask=0x0/u,cpu/event=0x0,umask=0x1/u count_mix",
-    )
-    .case(
-        "multiplex",
-        format!("perf stat -x ';' -e {twelve} count_syscalls"),
-    )
-    .case("every-1000", every_1000)
+    plan.workloads(["count_mix", "count_syscalls"])
+        .case(
+            "pseudo",
+            "perf stat -x ';' -e cpu/event=0xc0,umask=0x0/u,cpu/event=0x0,umask=0x1/u count_mix",
+        )
+        .case(
+            "multiplex",
+            format!("perf stat -x ';' -e {twelve} count_syscalls"),
+        )
+        .case("every-1000", every_1000)
 }
 
 /// For a frequency that the host cannot reach, Linux shortens the period as far as it can. A fast
@@ -109,8 +112,9 @@ fn assert_true_counts(guest: &Suite, events: &[Event], runs: usize) {
 }
 
 #[test]
+#[ignore = "long"]
 fn counts_are_true_on_one_vcpu() {
-    assert_true_counts(&SPR_EXACT, INTEL_EVENTS, RUNS);
+    assert_true_counts(&SPR_EXACT_ONE_CPU, INTEL_EVENTS, RUNS);
 }
 
 #[test]

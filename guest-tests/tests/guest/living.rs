@@ -16,10 +16,9 @@ const NO_FAIR_SERVER: &str = "echo 0 >/sys/kernel/debug/sched/fair_server/cpu1/r
 
 static GUEST: Suite = Suite::new("living", |plan| {
     let traced = format!("{RECORD} -e cycles:pp -b -c 20000000");
-    let online = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
     let watchdog = |state| format!("echo {state} >/proc/sys/kernel/nmi_watchdog");
     plan.options(["--cpus", "2", "--counters", "clock"])
-        .workloads(["debugger", "hot", "calls_32"])
+        .workloads(["debugger", "calls_32"])
         .case(
             "during",
             format!(
@@ -39,6 +38,16 @@ static GUEST: Suite = Suite::new("living", |plan| {
             ),
         )
         .case(
+            "compat",
+            format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
+        )
+});
+
+static HOTPLUG: Suite = Suite::new("hotplug", |plan| {
+    let online = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
+    plan.options(["--cpus", "2", "--counters", "clock"])
+        .workloads(["hot"])
+        .case(
             "hotplug",
             format!(
                 "{NO_FAIR_SERVER}
@@ -47,10 +56,6 @@ static GUEST: Suite = Suite::new("living", |plan| {
                 online(0),
                 online(1)
             ),
-        )
-        .case(
-            "compat",
-            format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
         )
 });
 
@@ -102,8 +107,9 @@ fn the_nmi_watchdog_leaves_three_watchpoints_and_the_host_says_so() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_cpu_profiles_after_it_was_offline() {
-    let case = GUEST.passed("hotplug");
+    let case = HOTPLUG.passed("hotplug");
     assert!(
         case.dmesg.contains("CPU 1 is now offline"),
         "{}",

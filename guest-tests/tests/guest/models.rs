@@ -32,13 +32,16 @@ pub static ICX_EXACT: Suite = Suite::new("icx-exact", |plan| {
 
 pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
     let topics = [
-        counts::on_intel,
         counts::sampling,
         counts::at_a_frequency,
         branches::filters,
         branches::call_stacks,
     ];
     guest(plan, "spr", "exact", &topics)
+});
+
+pub static SPR_EXACT_ONE_CPU: Suite = Suite::new("spr-exact-one-cpu", |plan| {
+    guest(plan, "spr", "exact", &[counts::on_intel])
 });
 
 pub static SPR_EXACT_TWO_CPUS: Suite = Suite::new("spr-exact-two-cpus", |plan| {
@@ -88,20 +91,41 @@ pub static ZEN4_CLOCK: Suite = Suite::new("zen4-clock", |plan| {
     guest(plan, "zen4", "clock", &[precise::memory, precise::on_amd])
 });
 
-#[test]
-fn no_model_upsets_the_kernel_or_loses_the_guest() {
-    let exact = [
-        &ICX_EXACT,
-        &SPR_EXACT,
-        &SPR_EXACT_TWO_CPUS,
-        &SRF_EXACT,
-        &ZEN4_EXACT,
-    ];
-    for guest in exact {
-        guest.assert_clean_log();
-        assert_eq!(guest.total("traces_lost"), 0);
-    }
-    for guest in [&ICX_CLOCK, &SPR_CLOCK, &GNR_CLOCK, &ZEN4_CLOCK] {
-        guest.assert_clean_log();
-    }
+/// Makes two tests of a function that checks one guest. CI runs the one for the first list.
+macro_rules! on_guests {
+    ($check:ident, [$($quick:ident),+], long: [$($long:ident),+]) => {
+        mod $check {
+            #[test]
+            fn quick() {
+                $(super::$check(&$crate::models::$quick);)+
+            }
+
+            #[test]
+            #[ignore = "long"]
+            fn long() {
+                $(super::$check(&$crate::models::$long);)+
+            }
+        }
+    };
+}
+pub(crate) use on_guests;
+
+on_guests!(
+    the_kernel_is_not_upset,
+    [SPR_EXACT, SPR_EXACT_TWO_CPUS, SRF_EXACT, ZEN4_EXACT, SPR_CLOCK, ZEN4_CLOCK],
+    long: [SPR_EXACT_ONE_CPU, ICX_EXACT, ICX_CLOCK, GNR_CLOCK]
+);
+
+fn the_kernel_is_not_upset(guest: &Suite) {
+    guest.assert_clean_log();
+}
+
+on_guests!(
+    exact_never_loses_the_guest,
+    [SPR_EXACT, SPR_EXACT_TWO_CPUS, SRF_EXACT, ZEN4_EXACT],
+    long: [SPR_EXACT_ONE_CPU, ICX_EXACT]
+);
+
+fn exact_never_loses_the_guest(guest: &Suite) {
+    assert_eq!(guest.total("traces_lost"), 0);
 }

@@ -78,7 +78,7 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         )
 }
 
-/// Makes two tests of each function, one for each guest.
+/// Makes two tests of each function, one for each guest. All other suites run without isolation.
 macro_rules! with_and_without_pti {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
@@ -88,6 +88,7 @@ macro_rules! with_and_without_pti {
             }
 
             #[test]
+            #[ignore = "long"]
             fn pti_off() {
                 super::$test(&super::PTI_OFF);
             }

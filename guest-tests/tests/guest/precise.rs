@@ -8,7 +8,7 @@ use vm_pmu_guest_tests::{Counts, Plan, Program, Suite, execution, hex, is_kernel
 
 use crate::branches::assert_true_call_stacks;
 use crate::checks::{assert_hot_ranking, assert_real_ips, assert_true_stacks_of};
-use crate::models::{GNR_CLOCK, ICX_CLOCK, RECORD, SPR_CLOCK, SRF_EXACT, UNDISTURBED, ZEN4_CLOCK};
+use crate::models::{RECORD, SPR_CLOCK, UNDISTURBED, ZEN4_CLOCK, on_guests};
 
 const REPORT: &str = "perf mem report --stdio -s symbol,symbol_daddr";
 const QUICK: &str = "-B -N --no-bpf-event";
@@ -72,18 +72,17 @@ fn touched(guest: &Suite, case: &str) -> BTreeSet<(u64, String)> {
         .collect()
 }
 
-#[test]
-fn addresses_fall_on_exactly_the_touched_fields() {
+on_guests!(addresses_fall_on_exactly_the_touched_fields, [SPR_CLOCK, SRF_EXACT, ZEN4_CLOCK], long: [ICX_CLOCK, GNR_CLOCK]);
+
+fn addresses_fall_on_exactly_the_touched_fields(guest: &Suite) {
     let record = Program::workload("fields").symbol("record");
-    for guest in [&ICX_CLOCK, &SPR_CLOCK, &GNR_CLOCK, &SRF_EXACT, &ZEN4_CLOCK] {
-        let addresses: Vec<_> = touched(guest, "mem")
-            .into_iter()
-            .map(|(address, _)| address)
-            .collect();
-        assert_eq!(addresses, [8, 72, 136].map(|offset| record + offset));
-        let report = guest.passed("mem").stdout_text();
-        assert!(report.contains("record+0x8"), "{report}");
-    }
+    let addresses: Vec<_> = touched(guest, "mem")
+        .into_iter()
+        .map(|(address, _)| address)
+        .collect();
+    assert_eq!(addresses, [8, 72, 136].map(|offset| record + offset));
+    let report = guest.passed("mem").stdout_text();
+    assert!(report.contains("record+0x8"), "{report}");
 }
 
 #[test]
@@ -107,8 +106,9 @@ fn c2c_lists_the_line_that_two_threads_store_to() {
     assert!(report.lines().any(lists), "{report}");
 }
 
-#[test]
-fn registers_hold_what_the_program_planted() {
+on_guests!(registers_hold_what_the_program_planted, [SPR_CLOCK], long: [ICX_CLOCK, GNR_CLOCK]);
+
+fn registers_hold_what_the_program_planted(guest: &Suite) {
     let program = Program::workload("planted");
     let known = |name: &str| program.symbol(&format!("known_{name}"));
     let expected = [
@@ -117,14 +117,12 @@ fn registers_hold_what_the_program_planted() {
         format!("XMM0:{:#x}", known("xmm0_low")),
         format!("XMM0:{:#x}", known("xmm0_high")),
     ];
-    for guest in [&ICX_CLOCK, &SPR_CLOCK, &GNR_CLOCK] {
-        let mut lines = guest.passed("registers").recording().fields("ip,sym,iregs");
-        lines.retain(|line| line.contains(" planted "));
-        assert!(lines.len() >= 5, "{lines:?}");
-        for line in lines {
-            let registers: Vec<_> = line.split_whitespace().skip(3).collect();
-            assert_eq!(registers, expected, "{line}");
-        }
+    let mut lines = guest.passed("registers").recording().fields("ip,sym,iregs");
+    lines.retain(|line| line.contains(" planted "));
+    assert!(lines.len() >= 5, "{lines:?}");
+    for line in lines {
+        let registers: Vec<_> = line.split_whitespace().skip(3).collect();
+        assert_eq!(registers, expected, "{line}");
     }
 }
 

@@ -157,6 +157,7 @@ fn two_vcpus_get_each_branch_stack_once() {
 }
 
 #[test]
+#[ignore = "needs the real recordings"]
 fn skylakes_loads_reach_an_intel_guest_whole_and_in_order() {
     if let Some((file, guest)) = both(LOADS, &OF_LOADS) {
         assert_eq!(accesses(&guest), accesses(&file));
@@ -165,6 +166,7 @@ fn skylakes_loads_reach_an_intel_guest_whole_and_in_order() {
 }
 
 #[test]
+#[ignore = "needs the real recordings"]
 fn skylakes_loads_reach_an_amd_guest_with_their_addresses() {
     if let Some((file, guest)) = both(LOADS, &OF_LOADS_ON_AMD) {
         assert_eq!(guest.fields("ip,addr"), file.fields("ip,addr"));
@@ -173,6 +175,7 @@ fn skylakes_loads_reach_an_amd_guest_with_their_addresses() {
 }
 
 #[test]
+#[ignore = "needs the real recordings"]
 fn skylakes_branches_reach_an_intel_guest() {
     if let Some((file, guest)) = both(INTEL_BRANCHES, &OF_INTEL_BRANCHES) {
         assert_eq!(stacks(&guest), stacks(&file));
@@ -182,6 +185,7 @@ fn skylakes_branches_reach_an_intel_guest() {
 }
 
 #[test]
+#[ignore = "needs the real recordings"]
 fn amds_branches_reach_an_intel_guest() {
     if let Some((file, guest)) = both(AMD_BRANCHES, &OF_AMD_BRANCHES) {
         assert_eq!(stacks(&guest), stacks(&file));

@@ -51,11 +51,11 @@ macro_rules! passes {
 }
 
 passes! {
+    icx_exact: icx, exact, &[];
     spr_clock: spr, clock, &[];
     srf_exact: srf, exact, &[];
     zen4_exact: zen4, exact, &[];
     #[ignore = "long"] icx_clock: icx, clock, &[];
-    #[ignore = "long"] icx_exact: icx, exact, &[];
     #[ignore = "long"] spr_exact: spr, exact, &["--cpus", "2"];
     #[ignore = "long"] gnr_clock: gnr, clock, &[];
     #[ignore = "long"] gnr_exact: gnr, exact, &[];
