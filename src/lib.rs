@@ -70,6 +70,8 @@ mod kvm;
 #[cfg(feature = "serde")]
 mod names;
 mod sample;
+#[cfg(test)]
+mod skipped;
 mod source;
 mod spec;
 mod stats;

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::event::Selector;
 use super::model::Model;
+use crate::skipped::skipped;
 
 const LISTS: [(Model, &str); 4] = [
     (Model::Icx, "icelakex_core.json"),
@@ -31,7 +32,7 @@ pub(super) fn events() -> Vec<(Model, Value, Selector)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/perfmon");
     let mut all = Vec::new();
     if !folder.exists() {
-        println!("skipped: no event lists in {}", folder.display());
+        skipped(format!("no event lists in {}", folder.display()));
         return all;
     }
     for (model, file) in LISTS {

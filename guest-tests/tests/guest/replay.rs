@@ -6,6 +6,7 @@
 mod writer;
 
 use std::fs;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
@@ -102,7 +103,9 @@ static OF_AMD_BRANCHES: Suite = Suite::new("replay-amd-lbr", |plan| {
 /// A real recording and the guest's, unless the former is missing.
 fn both(name: &str, suite: &Suite) -> Option<(Recording, Recording)> {
     if !real(name).exists() {
-        eprintln!("skipped: there is no {}", real(name).display());
+        // The test harness would hide what `eprintln!` prints.
+        let line = format!("skipped: there is no {}\n", real(name).display());
+        io::stderr().write_all(line.as_bytes()).unwrap();
         return None;
     }
     let guest = suite.passed("record").recording();

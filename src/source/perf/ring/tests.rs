@@ -8,6 +8,7 @@ use perf_event_open_sys::bindings::*;
 use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 
 use super::*;
+use crate::skipped::skipped;
 use crate::source::perf::PerfEvent;
 use crate::source::perf::record::Layout;
 use crate::tracee::Tracee;
@@ -46,7 +47,7 @@ impl Faults {
         attr.set_disabled(1);
         attr.set_exclude_kernel(1);
         let event = PerfEvent::open(attr, 0, None)
-            .inspect_err(|error| eprintln!("skipped: perf_event_open gives: {error}"))
+            .inspect_err(|error| skipped(format!("perf_event_open gives: {error}")))
             .ok()?;
         let memory = MmapRegion::new(pages * CONTROL).unwrap();
         // A page must fault exactly once, also if another test forks just after it has.

@@ -19,6 +19,7 @@ use super::super::overlay::LINE;
 use super::super::vector::Vector;
 use crate::guest::{Access, Physical, Vcpu};
 use crate::sample::{Registers, Ring};
+use crate::skipped::skipped;
 use crate::spec::x86::{RCX, RFLAGS_DF, RFLAGS_IF};
 use crate::trace::predict::{Prediction, Predictor};
 use crate::tracee::Tracee;
@@ -300,7 +301,7 @@ impl Bench {
 
 fn check_all(seed: u64) {
     if !is_x86_feature_detected!("avx2") || !is_x86_feature_detected!("lzcnt") {
-        return println!("skipped: this CPU lacks AVX2 or LZCNT");
+        return skipped("this CPU lacks AVX2 or LZCNT");
     }
     let mut tracee = Tracee::spawn(&mut Command::new("true")).unwrap();
     tracee.map(CODE, libc::PROT_READ | libc::PROT_EXEC);

@@ -12,6 +12,7 @@ use iced_x86::Mnemonic;
 
 use super::super::Interpreter;
 use crate::guest::Vcpu;
+use crate::skipped::skipped;
 use crate::trace::decode;
 use crate::trace::predict::{Prediction, Predictor};
 use crate::tracee::Tracee;
@@ -64,7 +65,7 @@ fn compare(arguments: &[&str]) {
     let spawn = || Tracee::spawn(Command::new(command.get_program()).args(command.get_args()));
     let mut tracee = match spawn() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return println!("skipped: no busybox on PATH or in VM_PMU_BUSYBOX");
+            return skipped("no busybox on PATH or in VM_PMU_BUSYBOX");
         }
         tracee => tracee.unwrap(),
     };
