@@ -27,6 +27,7 @@ pub(crate) fn record(kind: u32, misc: u16, words: &[u64]) -> Vec<u8> {
 }
 
 /// An exact sample of the first event, with the fields of [`SAMPLE_TYPE`].
+#[cfg(test)]
 pub(crate) fn sample(time: u64, ip: u64, access: [u64; 3], branches: &[[u64; 3]]) -> Vec<u8> {
     let [address, weight, source] = access;
     let start = [1, ip, 1 << 32 | 1, time, address, branches.len() as u64];
