@@ -144,6 +144,7 @@ fn legacy_lbr_equals_the_history() {
 }
 
 #[test]
+#[ignore = "long"]
 fn amd_lbr_equals_the_history() {
     assert_histories(&ZEN4_EXACT, AMD_FILTERS, &MODIFIERS[..1], 16);
 }

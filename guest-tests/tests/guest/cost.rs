@@ -186,6 +186,7 @@ fn assert_same_samples(ahead: &Suite, stepped: &Suite, programs: &[&str]) {
 }
 
 #[test]
+#[ignore = "long"]
 fn looking_ahead_and_stepping_agree() {
     assert_same_samples(&EXACT, &STEPPED, QUICK);
 }
@@ -214,6 +215,7 @@ fn samples_are_unbiased() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_race_leaves_an_exact_count_true_or_is_reported() {
     let case = RACING.passed("race");
     let longer = u64::from_le_bytes(case.stdout[..].try_into().unwrap());

@@ -5,7 +5,8 @@
 use vm_pmu_guest_tests::{Counts, Plan, Suite, execution};
 
 use crate::models::{
-    RECORD, SPR_EXACT, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, UNDISTURBED, ZEN4_EXACT,
+    RECORD, SPR_EXACT, SPR_EXACT_ONCE, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, UNDISTURBED,
+    ZEN4_EXACT, on_guests,
 };
 
 const PROGRAMS: [&str; 10] = [
@@ -63,6 +64,10 @@ pub fn on_intel(plan: Plan) -> Plan {
     counting(plan, INTEL_EVENTS, RUNS)
 }
 
+pub fn once_on_intel(plan: Plan) -> Plan {
+    counting(plan, INTEL_EVENTS, 1)
+}
+
 pub fn on_amd(plan: Plan) -> Plan {
     counting(plan, AMD_EVENTS, 2)
 }
@@ -112,17 +117,24 @@ fn assert_true_counts(guest: &Suite, events: &[Event], runs: usize) {
 }
 
 #[test]
+fn counts_are_true() {
+    assert_true_counts(&SPR_EXACT_ONCE, INTEL_EVENTS, 1);
+}
+
+#[test]
 #[ignore = "long"]
 fn counts_are_true_on_one_vcpu() {
     assert_true_counts(&SPR_EXACT_ONE_CPU, INTEL_EVENTS, RUNS);
 }
 
 #[test]
+#[ignore = "long"]
 fn counts_are_true_on_two_vcpus() {
     assert_true_counts(&SPR_EXACT_TWO_CPUS, INTEL_EVENTS, RUNS);
 }
 
 #[test]
+#[ignore = "long"]
 fn counts_are_true_on_amd() {
     assert_true_counts(&ZEN4_EXACT, AMD_EVENTS, 2);
 }
@@ -164,18 +176,17 @@ fn samples_fall_on_every_thousandth_instruction() {
     );
 }
 
-#[test]
-fn a_program_sampled_at_a_frequency_advances() {
+on_guests!(a_program_sampled_at_a_frequency_advances, [SPR_EXACT], long: [ZEN4_EXACT]);
+
+fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
     let instructions = execution("mixed", &["twice"]).len();
-    for guest in [&SPR_EXACT, &ZEN4_EXACT] {
-        for case in ["frequency", "frequency-plain"] {
-            let samples = guest.passed(case).recording().samples();
-            let short = samples.iter().filter(|sample| sample.period < 200).count();
-            assert!(short >= 100, "{case}: {short} periods collapsed");
-            let spacing = instructions / samples.len();
-            assert!(spacing >= 1000, "{case}: {spacing}");
-        }
-        let samples = guest.passed("then-fixed").recording().samples().len() as u64;
-        assert_eq!(samples, Counts::known("count_loop").instructions / 97);
+    for case in ["frequency", "frequency-plain"] {
+        let samples = guest.passed(case).recording().samples();
+        let short = samples.iter().filter(|sample| sample.period < 200).count();
+        assert!(short >= 100, "{case}: {short} periods collapsed");
+        let spacing = instructions / samples.len();
+        assert!(spacing >= 1000, "{case}: {spacing}");
     }
+    let samples = guest.passed("then-fixed").recording().samples().len() as u64;
+    assert_eq!(samples, Counts::known("count_loop").instructions / 97);
 }

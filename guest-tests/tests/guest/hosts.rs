@@ -81,6 +81,7 @@ fn each_cpu_of_an_idle_emulated_host_is_interrupted_from_outside() {
 
 /// With a guest on QEMU's first CPU, this ends in a triple fault of either machine within seconds.
 #[test]
+#[ignore = "long"]
 fn one_cpu_may_restore_its_fpu_while_another_leaves_the_guest() {
     let program = workload("restore_fpu");
     let script = r#"for cpus in 1 2; do taskset $cpus "$1" 10000 & done; wait"#;

@@ -18,7 +18,7 @@ static GUEST: Suite = Suite::new("living", |plan| {
     let traced = format!("{RECORD} -e cycles:pp -b -c 20000000");
     let watchdog = |state| format!("echo {state} >/proc/sys/kernel/nmi_watchdog");
     plan.options(["--cpus", "2", "--counters", "clock"])
-        .workloads(["debugger", "calls_32"])
+        .workloads(["debugger"])
         .case(
             "during",
             format!(
@@ -36,10 +36,6 @@ static GUEST: Suite = Suite::new("living", |plan| {
                 watchdog(1),
                 watchdog(0)
             ),
-        )
-        .case(
-            "compat",
-            format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
         )
 });
 
@@ -119,8 +115,18 @@ fn a_cpu_profiles_after_it_was_offline() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_32_bit_program_has_a_true_profile() {
+    static GUEST: Suite = Suite::new("compat", |plan| {
+        plan.options(["--cpus", "2", "--counters", "clock"])
+            .workloads(["calls_32"])
+            .case(
+                "compat",
+                format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
+            )
+    });
     assert_true_profile("calls_32", &GUEST.passed("compat").recording());
+    GUEST.assert_clean_log();
 }
 
 #[test]

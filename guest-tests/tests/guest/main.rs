@@ -23,3 +23,4 @@ mod quick_start;
 mod records;
 mod replay;
 mod selftest;
+mod undisturbed;

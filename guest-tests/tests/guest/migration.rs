@@ -101,6 +101,7 @@ fn counts_stay_exact_in_new_pmus() {
 }
 
 #[test]
+#[ignore = "long"]
 fn counts_stay_exact_in_new_processes() {
     assert_exact(&RESPAWNING, "respawns");
 }
@@ -111,6 +112,7 @@ fn no_record_is_lost_or_doubled_in_new_pmus() {
 }
 
 #[test]
+#[ignore = "long"]
 fn no_record_is_lost_or_doubled_in_new_processes() {
     assert_each_record_once(&RESPAWNING);
 }

@@ -40,6 +40,10 @@ pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
     guest(plan, "spr", "exact", &topics)
 });
 
+pub static SPR_EXACT_ONCE: Suite = Suite::new("spr-exact-once", |plan| {
+    guest(plan, "spr", "exact", &[counts::once_on_intel]).options(["--cpus", "2"])
+});
+
 pub static SPR_EXACT_ONE_CPU: Suite = Suite::new("spr-exact-one-cpu", |plan| {
     guest(plan, "spr", "exact", &[counts::on_intel])
 });
@@ -112,8 +116,8 @@ pub(crate) use on_guests;
 
 on_guests!(
     the_kernel_is_not_upset,
-    [SPR_EXACT, SPR_EXACT_TWO_CPUS, SRF_EXACT, ZEN4_EXACT, SPR_CLOCK, ZEN4_CLOCK],
-    long: [SPR_EXACT_ONE_CPU, ICX_EXACT, ICX_CLOCK, GNR_CLOCK]
+    [SPR_EXACT, SPR_EXACT_ONCE, SRF_EXACT, SPR_CLOCK, ZEN4_CLOCK],
+    long: [SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT, ICX_CLOCK, GNR_CLOCK]
 );
 
 fn the_kernel_is_not_upset(guest: &Suite) {
@@ -122,8 +126,8 @@ fn the_kernel_is_not_upset(guest: &Suite) {
 
 on_guests!(
     exact_never_loses_the_guest,
-    [SPR_EXACT, SPR_EXACT_TWO_CPUS, SRF_EXACT, ZEN4_EXACT],
-    long: [SPR_EXACT_ONE_CPU, ICX_EXACT]
+    [SPR_EXACT, SPR_EXACT_ONCE, SRF_EXACT],
+    long: [SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT]
 );
 
 fn exact_never_loses_the_guest(guest: &Suite) {

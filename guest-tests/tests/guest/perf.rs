@@ -3,9 +3,8 @@
 //! The guest's perf on the default model, with page-table isolation on and off.
 
 use std::collections::HashSet;
-use std::process::Command;
 
-use vm_pmu_guest_tests::{Branch, Case, Plan, Program, Recording, Suite, is_kernel, workload};
+use vm_pmu_guest_tests::{Branch, Case, Plan, Program, Recording, Suite, is_kernel};
 
 use crate::checks::{
     ROUNDS_FOR_SHARES, assert_hot_ranking, assert_hot_shares, assert_real_ips, assert_true_stacks,
@@ -30,7 +29,7 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         // Under emulation the timer tick takes a tenth of a CPU, or more on a busy machine. Without
         // it, a profile of both rings on CPU 1 is all the program's.
         .options(["--append", "nohz_full=1"])
-        .workloads(["hot", "rdpmc", "undisturbed", "gp_fault", "branch_kinds"])
+        .workloads(["hot", "rdpmc", "gp_fault", "branch_kinds"])
         // First, while no counter has ever been enabled.
         .case("rdpmc", "rdpmc")
         .case("cpuinfo", "grep ^flags /proc/cpuinfo")
@@ -62,14 +61,6 @@ fn cases(plan: Plan, pti: &str) -> Plan {
                     taskset $cpu sh -c "hot 5; true" &
                 done; wait'"#,
             ),
-        )
-        .case(
-            "undisturbed-user",
-            record("-e cycles:u -b -c 1000000 undisturbed 80000"),
-        )
-        .case(
-            "undisturbed-precise",
-            record("-e cycles:pp -b -c 5000000 undisturbed 80000"),
         )
         .case("gp-idle", "gp_fault")
         .case(
@@ -115,7 +106,6 @@ with_and_without_pti![
     rdpmc_agrees_with_read,
     rdpmc_works_while_disabled,
     rdpmc_faults_where_it_should,
-    traced_program_is_undisturbed,
     real_gp_gives_sigsegv,
     totals_cover_the_recordings,
 ];
@@ -307,21 +297,6 @@ fn rdpmc_faults_where_it_should(guest: &Suite) {
     assert_eq!(observed(&case, "faults_before_mapping"), [1]);
     assert_eq!(observed(&case, "faults_on_missing_counter"), [1]);
     assert_eq!(observed(&case, "faults_after_unmapping"), [1]);
-}
-
-fn traced_program_is_undisturbed(guest: &Suite) {
-    for name in ["undisturbed-user", "undisturbed-precise"] {
-        let native = Command::new(workload("undisturbed"))
-            .arg("80000")
-            .output()
-            .unwrap();
-        assert!(native.status.success(), "{native:?}");
-        let case = guest.passed(name);
-        assert_eq!(case.stdout_text().as_bytes(), native.stdout, "{}", *case);
-        let stacks = case.recording().branch_stacks();
-        let traced = stacks.iter().filter(|stack| !stack.is_empty()).count();
-        assert!(traced >= 10, "{name}: only {traced} samples were traced");
-    }
 }
 
 fn real_gp_gives_sigsegv(guest: &Suite) {

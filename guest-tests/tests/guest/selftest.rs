@@ -53,13 +53,13 @@ macro_rules! passes {
 passes! {
     icx_exact: icx, exact, &[];
     spr_clock: spr, clock, &[];
-    srf_exact: srf, exact, &[];
     zen4_exact: zen4, exact, &[];
     #[ignore = "long"] icx_clock: icx, clock, &[];
     #[ignore = "long"] spr_exact: spr, exact, &["--cpus", "2"];
     #[ignore = "long"] gnr_clock: gnr, clock, &[];
     #[ignore = "long"] gnr_exact: gnr, exact, &[];
     #[ignore = "long"] srf_clock: srf, clock, &[];
+    #[ignore = "long"] srf_exact: srf, exact, &[];
     #[ignore = "long"] zen4_clock: zen4, clock, &[];
     #[ignore = "long"] old_icx_clock: icx, clock, OLD_KERNEL;
     #[ignore = "long"] old_icx_exact: icx, exact, OLD_KERNEL;

@@ -113,6 +113,7 @@ fn assert_rows(suite: &Suite, texts: impl Iterator<Item = &'static str>) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_zen4_guest_reads_each_row_as_amds_table_says() {
     assert_rows(&ZEN4_GUEST, ROWS.iter().map(|row| row.2));
 }
