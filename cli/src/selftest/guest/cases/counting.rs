@@ -11,7 +11,7 @@ use vm_pmu::Feature;
 
 use crate::selftest::guest::claims::{self, Skip, claimed};
 use crate::selftest::guest::event::{self, Attr, Event, generic, raw};
-use crate::selftest::guest::measure::{RUN_TICKS, check_count, count};
+use crate::selftest::guest::measure::{RUN_TICKS, check_count, count, rounds, run};
 use crate::selftest::guest::programs::{CALLS, DICE, Instruction, MISS, Program, SPIN};
 use crate::selftest::settings::Settings;
 
@@ -19,6 +19,9 @@ use crate::selftest::settings::Settings;
 pub const FIXED: u32 = 1 << 30;
 /// Without a counter mask this flag changes nothing, but it keeps Linux from using a fixed counter.
 const INVERT: u64 = 1 << 23;
+/// How many usual runs `rings` joins into one. A ring's share may be an estimate, and the kernel of
+/// a slow guest can take most of a single run.
+const RINGS_RUNS: u64 = 10;
 
 /// The kernel's drivers accepted what CPUID claims.
 pub fn driver(_: &Settings) -> Result<String> {
@@ -149,7 +152,8 @@ pub fn rings(settings: &Settings) -> Result<String> {
     kernel.set_exclude_user(1);
     both.set_exclude_kernel(0);
     let split = |program| -> Result<[u64; 2]> {
-        let counts = count(settings, &[both, user, kernel], program)?.counts;
+        let rounds = RINGS_RUNS * rounds(settings, program);
+        let counts = run(&[both, user, kernel], program, rounds)?.counts;
         check_count(settings, counts[1] + counts[2], counts[0], 10).context("the rings' sum")?;
         Ok([counts[1], counts[2]])
     };
@@ -158,7 +162,7 @@ pub fn rings(settings: &Settings) -> Result<String> {
     // On a busy host either run may last any time, so only ring 3's shares can be compared.
     let share = |[user, kernel]: [u64; 2]| user as f64 / (user + kernel) as f64;
     ensure!(
-        share(calls) < share(spin) && calls[1] > RUN_TICKS / 10,
+        share(calls) < share(spin) && calls[1] > RINGS_RUNS * RUN_TICKS / 10,
         seen
     );
     Ok(seen)
