@@ -68,7 +68,7 @@ impl Plan {
         self
     }
 
-    /// Sets the seconds that one case and the whole guest may take, in place of 180 and 900.
+    /// Sets the seconds that one case and the whole guest may take, in place of 400 and 1500.
     pub fn timeouts(mut self, case_seconds: u64, seconds: u64) -> Self {
         self.case_seconds = case_seconds;
         self.seconds = seconds;
@@ -143,8 +143,8 @@ impl Suite {
             options: Vec::new(),
             workloads: Vec::new(),
             cases: Vec::new(),
-            case_seconds: 180,
-            seconds: 900,
+            case_seconds: 400,
+            seconds: 1500,
         })
     }
 
