@@ -23,4 +23,5 @@ mod quick_start;
 mod records;
 mod replay;
 mod selftest;
+mod system_wide;
 mod undisturbed;

@@ -36,7 +36,7 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         .case("stat", stat(""))
         .case(
             "stat-rings",
-            stat("-x ';' -e task-clock,cycles,cycles:u,cycles:k"),
+            tickless(stat("-x ';' -e task-clock,cycles,cycles:u,cycles:k")),
         )
         .case("stat-hidden", "perf stat -x ';' -e cache-misses true")
         .case("record", "perf record hot 5")
@@ -52,16 +52,6 @@ fn cases(plan: Plan, pti: &str) -> Plan {
             tickless(branches("cycles:pp", &long_hot)),
         )
         .case("branch-kinds", branches("cycles:u", "branch_kinds long"))
-        // Linux drains large PEBS at a task's last switch, and names no task if another CPU has
-        // reaped it by then. So each has its parent on its own CPU.
-        .case(
-            "all-cpus",
-            record(
-                r#"-a -c 10000000 -- sh -c 'for cpu in 1 2; do
-                    taskset $cpu sh -c "hot 5; true" &
-                done; wait'"#,
-            ),
-        )
         .case("gp-idle", "gp_fault")
         .case(
             "gp-traced",
@@ -101,8 +91,6 @@ with_and_without_pti![
     user_branches_are_real,
     precise_branches_are_real,
     every_kind_of_branch_is_real,
-    both_cpus_are_sampled,
-    system_wide_samples_have_symbols,
     rdpmc_agrees_with_read,
     rdpmc_works_while_disabled,
     rdpmc_faults_where_it_should,
@@ -243,28 +231,6 @@ fn every_kind_of_branch_is_real(guest: &Suite) {
     let kind = |branch: &Branch| program.instruction(branch.from)?.kind;
     let kinds: HashSet<_> = stacks.iter().flatten().filter_map(kind).collect();
     assert_eq!(kinds.len(), 6, "{kinds:?}");
-}
-
-/// Large PEBS holds samples back. Without their own timestamps they would sort after the exit of
-/// their task, where perf has forgotten its mappings.
-fn system_wide_samples_have_symbols(guest: &Suite) {
-    let recording = guest.passed("all-cpus").recording();
-    let commands = recording.fields("comm");
-    let orphans = commands.iter().filter(|name| name.starts_with(':')).count();
-    assert!(
-        orphans * 10 < commands.len(),
-        "{orphans} of {} samples have no task",
-        commands.len()
-    );
-}
-
-fn both_cpus_are_sampled(guest: &Suite) {
-    let recording = guest.passed("all-cpus").recording();
-    let (samples, cpus) = (recording.samples(), recording.fields("cpu"));
-    for wanted in ["[000]", "[001]"] {
-        let on_cpu = samples.iter().zip(&cpus).filter(|(_, cpu)| *cpu == wanted);
-        assert_hot_ranking(&on_cpu.map(|(sample, _)| sample.clone()).collect::<Vec<_>>());
-    }
 }
 
 /// The values that the `rdpmc` workload printed under a name.

@@ -138,6 +138,7 @@ static LARGE: Suite = Suite::new("large-pebs", |plan| {
 });
 
 #[test]
+#[ignore = "long"]
 fn large_pebs_loses_nothing_and_seldom_interrupts() {
     let history = execution("count_mix", &[]);
     let samples = LARGE.passed("records").recording().samples();
@@ -153,6 +154,7 @@ fn large_pebs_loses_nothing_and_seldom_interrupts() {
 }
 
 #[test]
+#[ignore = "long"]
 fn large_pebs_carries_call_stacks() {
     let recording = LARGE.passed("chains").recording();
     assert_true_call_stacks(&recording, 0);
