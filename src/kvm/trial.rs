@@ -5,15 +5,19 @@
 use std::time::{Duration, Instant};
 
 use kvm_bindings::{
-    KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ, KVM_MSR_EXIT_REASON_FILTER, kvm_dtable,
-    kvm_regs, kvm_segment, kvm_userspace_memory_region,
+    CpuId, KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ, KVM_MAX_CPUID_ENTRIES,
+    KVM_MSR_EXIT_REASON_FILTER, kvm_dtable, kvm_regs, kvm_segment, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, SyncReg, VcpuExit, VcpuFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use super::debug::Debug;
 use super::error::{Action, Error};
-use super::vm::{disable_kvm_pmu, filter_msrs};
+use super::vm::{cpuid_of, disable_kvm_pmu, filter_msrs, leaves_of};
+use crate::device::{Backing, Features, Profile};
+use crate::sample::CounterId;
+use crate::spec::intel::RDPMC_FIXED;
+use crate::spec::model::Model;
 use crate::spec::x86::{PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
 use crate::stats::Stats;
 
@@ -29,6 +33,20 @@ pub(super) const CODE: u64 = 0x9000;
 
 const CODE_SELECTOR: u16 = 8;
 const GLOBAL_STATUS: u32 = 0x38e;
+
+/// What KVM supports, with counters in leaf 0xA as every Intel guest will have them.
+///
+/// A kvm-intel whose own PMU cannot be switched off answers RDPMC for just the counters in that leaf.
+fn cpuid_with_counters(kvm: &Kvm) -> Result<CpuId, Error> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
+    let mut leaves = leaves_of(&supported.action("read the CPUID that KVM supports")?);
+    let backing = Backing {
+        features: Features::default(),
+        general_counters: CounterId::MAX_GENERAL,
+    };
+    Profile::new(Model::Srf.identity(), backing).patch_cpuid(&mut leaves, false);
+    cpuid_of(&leaves)
+}
 
 /// A 64-bit vCPU in ring 0, without interrupts and without KVM's PMU.
 pub(super) struct Trial {
@@ -63,6 +81,9 @@ impl Trial {
         // SAFETY: the region is all of `memory`, which outlives the only vCPU.
         unsafe { vm.set_user_memory_region(region) }.action("map the probe's memory")?;
         let vcpu = vm.create_vcpu(0).action("create the probe's vCPU")?;
+        // KVM refuses long mode to a vCPU whose CPUID lacks it.
+        vcpu.set_cpuid2(&cpuid_with_counters(kvm)?)
+            .action("set the probe's CPUID")?;
         let trial = Self { vcpu, memory };
         trial.enter_long_mode()?;
         Ok(trial)
@@ -169,10 +190,15 @@ impl Trial {
         })
     }
 
-    /// Checks that RDPMC can be caught.
+    /// Checks that RDPMC can be caught, for a general counter and for a fixed one.
     pub(super) fn check_rdpmc(&mut self) -> Result<(), Error> {
+        self.check_rdpmc_of(0)?;
+        self.check_rdpmc_of(RDPMC_FIXED << 16)
+    }
+
+    fn check_rdpmc_of(&mut self, counter: u32) -> Result<(), Error> {
         // rdpmc; hlt
-        self.load(&[0x0f, 0x33, 0xf4], 0)?;
+        self.load(&[0x0f, 0x33, 0xf4], counter)?;
         Debug::default().apply(&self.vcpu, Some(GP_HANDLER), &mut Stats::default())?;
         if self.run(|exit| matches!(exit, VcpuExit::Debug(debug) if debug.pc == GP_HANDLER))? {
             return Ok(());
@@ -185,7 +211,7 @@ impl Trial {
         Err(if rip > CODE {
             Error::Unsupported {
                 problem: "KVM answers RDPMC itself although its PMU is off",
-                cure: "use Linux 6.12 or later on this host",
+                cure: "use Linux 5.18 or later on an Intel host, and 6.6.30 or 6.9 on an AMD host",
             }
         } else {
             Error::Unsupported {

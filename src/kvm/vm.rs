@@ -129,22 +129,7 @@ impl VmPmu {
         let mut leaves = leaves_of(cpuid);
         let impose_identity = self.0.config.model.is_some();
         self.0.profile.patch_cpuid(&mut leaves, impose_identity);
-        let entry = |leaf: &CpuidLeaf| kvm_cpuid_entry2 {
-            function: leaf.function,
-            index: leaf.index,
-            flags: if leaf.indexed {
-                KVM_CPUID_FLAG_SIGNIFCANT_INDEX
-            } else {
-                0
-            },
-            eax: leaf.eax,
-            ebx: leaf.ebx,
-            ecx: leaf.ecx,
-            edx: leaf.edx,
-            ..kvm_cpuid_entry2::default()
-        };
-        let entries: Vec<_> = leaves.iter().map(entry).collect();
-        *cpuid = CpuId::from_entries(&entries).map_err(|_| Error::Cpuid("has too many leaves"))?;
+        *cpuid = cpuid_of(&leaves)?;
         Ok(())
     }
 
@@ -158,6 +143,25 @@ impl VmPmu {
     ) -> Result<VcpuPmu<M>, Error> {
         VcpuPmu::new(Arc::clone(&self.0), vcpu, memory)
     }
+}
+
+pub(super) fn cpuid_of(leaves: &[CpuidLeaf]) -> Result<CpuId, Error> {
+    let entry = |leaf: &CpuidLeaf| kvm_cpuid_entry2 {
+        function: leaf.function,
+        index: leaf.index,
+        flags: if leaf.indexed {
+            KVM_CPUID_FLAG_SIGNIFCANT_INDEX
+        } else {
+            0
+        },
+        eax: leaf.eax,
+        ebx: leaf.ebx,
+        ecx: leaf.ecx,
+        edx: leaf.edx,
+        ..kvm_cpuid_entry2::default()
+    };
+    let entries: Vec<_> = leaves.iter().map(entry).collect();
+    CpuId::from_entries(&entries).map_err(|_| Error::Cpuid("has too many leaves"))
 }
 
 pub(super) fn leaves_of(cpuid: &CpuId) -> Vec<CpuidLeaf> {
