@@ -19,7 +19,7 @@ mkdir -p "$work/root/host"
 mv "$work/cd/vmlinux" "$work/root/host"
 cp /bin/busybox "$work/root/host"
 for module in irqbypass kvm kvm-intel; do
-    find "$cache/linux-image-cloud-amd64+backports/" -name "$module.ko.xz" -exec xz -dc {} + \
+    find "$cache/linux-image-cloud-amd64+${VM_PMU_DEBIAN:-default}/" -name "$module.ko.xz" -exec xz -dc {} + \
         >"$work/root/host/$module.ko"
 done
 printf '%s\0' selftest --host kvm --kernel /host/vmlinux "$@" >"$work/root/host/arguments"

@@ -22,8 +22,9 @@ vm_pmu=${VM_PMU_BIN:-vm-pmu}
 # This fetches perf if it is lacking. Its scripts are in the cache then, and else installed.
 scripts=$("$vm_pmu" perf --exec-path)
 cache=${VM_PMU_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/vm-pmu}
-if [[ -d $cache/linux-perf+backports/usr/lib/perf-core ]]; then
-    scripts=$(realpath "$cache/linux-perf+backports/usr/lib/perf-core")
+fetched=$cache/linux-perf+${VM_PMU_DEBIAN:-default}/usr/lib/perf-core
+if [[ -d $fetched ]]; then
+    scripts=$(realpath "$fetched")
 fi
 scripts=${PERF_EXEC_PATH:-$scripts}
 

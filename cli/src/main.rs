@@ -11,6 +11,7 @@ mod emulated;
 mod exit;
 mod host;
 mod image;
+mod input;
 mod kernel_args;
 mod pmu;
 mod probe;

@@ -31,7 +31,8 @@ pub fn run(args: RunArgs) -> Result<u8> {
         let name = "kernel/perf_cpu_time_max_percent";
         job.sysctls.push((name.into(), "0".into()));
     }
-    let mut image = Image::with_perf(&machine.assets)?;
+    let mut image = Image::new(&machine.assets)?;
+    image.add_perf(&machine.assets.perf()?)?;
     for path in &machine.copy {
         image.copy(path)?;
     }

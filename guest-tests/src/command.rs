@@ -157,9 +157,16 @@ impl Run {
         }
     }
 
-    fn of(vm_pmu: &Path, name: &str) -> Self {
+    /// The same, for a shell script that ends by executing `vm-pmu`.
+    pub fn shell(name: &str, script: &str) -> Self {
+        let mut run = Self::of(Path::new("sh"), name);
+        run.args(["-c", script]);
+        run
+    }
+
+    fn of(program: &Path, name: &str) -> Self {
         let dir = scratch(name);
-        let mut command = Command::new(vm_pmu);
+        let mut command = Command::new(program);
         command
             .current_dir(&dir)
             .stdin(Stdio::null())

@@ -86,12 +86,20 @@ impl Branch {
 }
 
 /// A `perf.data` file. The methods that return one item per sample agree in their order.
-pub struct Recording(PathBuf);
+pub struct Recording {
+    path: PathBuf,
+    debian: Option<&'static str>,
+}
 
 impl Recording {
     /// Wraps the file at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(path.into())
+        Self::from_debian(path.into(), None)
+    }
+
+    /// The same, to be read by the perf of the suite that wrote it.
+    pub(crate) fn from_debian(path: PathBuf, debian: Option<&'static str>) -> Self {
+        Self { path, debian }
     }
 
     /// The output of a perf subcommand, such as `report` or `evlist`, for this file.
@@ -99,8 +107,9 @@ impl Recording {
     pub fn perf(&self, subcommand: &str, args: &[&str]) -> String {
         stdout_of(
             Command::new(vm_pmu_path())
+                .envs(self.debian.map(|suite| ("VM_PMU_DEBIAN", suite)))
                 .args(["perf", "--", subcommand, "-i"])
-                .arg(&self.0)
+                .arg(&self.path)
                 .args(args),
         )
     }

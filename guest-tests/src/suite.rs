@@ -31,6 +31,7 @@ const KERNEL_COMPLAINTS: &[&str] = &[
 /// What a guest is given, and what it runs.
 pub struct Plan {
     host: Option<ScriptedHost>,
+    debian: Option<&'static str>,
     options: Vec<OsString>,
     workloads: Vec<String>,
     cases: Vec<(String, String)>,
@@ -42,6 +43,12 @@ impl Plan {
     /// Runs the guest on a host with a scripted PMU.
     pub fn host(mut self, host: ScriptedHost) -> Self {
         self.host = Some(host);
+        self
+    }
+
+    /// Takes the kernels, perf and QEMU from a suite of Debian, whatever `VM_PMU_DEBIAN` says.
+    pub fn debian(mut self, suite: &'static str) -> Self {
+        self.debian = Some(suite);
         self
     }
 
@@ -85,6 +92,8 @@ impl Plan {
             Some(_) => Run::preloadable(name),
             None => Run::new(name),
         };
+        run.command()
+            .envs(self.debian.map(|suite| ("VM_PMU_DEBIAN", suite)));
         let dir = run.dir().to_owned();
         let scripts = dir.join("scripts");
         let driver = scripts.join("run-cases.sh");
@@ -140,6 +149,7 @@ impl Suite {
     fn plan(&self) -> Plan {
         (self.plan)(Plan {
             host: None,
+            debian: None,
             options: Vec::new(),
             workloads: Vec::new(),
             cases: Vec::new(),
@@ -171,6 +181,7 @@ impl Suite {
             output: Output::load(&dir, status),
             dmesg: read_text(dir.join("kernel.log")),
             dir,
+            debian: self.plan().debian,
         }
     }
 
@@ -246,6 +257,7 @@ fn assert_no_complaint(log: &str) {
 pub struct Case {
     output: Output,
     dir: PathBuf,
+    debian: Option<&'static str>,
     /// What the guest's kernel logged while the case ran.
     pub dmesg: String,
 }
@@ -261,7 +273,7 @@ impl Case {
     /// Where the PMU fails it, perf quietly samples with a timer and gives a plausible profile.
     #[track_caller]
     pub fn recording(&self) -> Recording {
-        let recording = Recording::new(self.file("perf.data"));
+        let recording = Recording::from_debian(self.file("perf.data"), self.debian);
         let events = recording.perf("evlist", &[]);
         assert!(!events.contains("-clock"), "perf fell back to {events}");
         recording

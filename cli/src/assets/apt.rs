@@ -1,24 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Fetches Debian's packages into the cache, without root and without touching apt's own state.
+//! A private instance of apt, which needs no root and does not touch the system's own state.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::cache::Cache;
-use super::tool::output_of;
+use super::archive::{Archive, Suite};
+use super::program::output_of;
 
-/// The release whose own kernel, perf and QEMU are too old.
-const NEEDS_BACKPORTS: &str = "bookworm";
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-
-/// The system's hooks act on the system's state.
+/// The system's hooks act on the system's state. Suites share their lists, so none are cleaned up.
 const CONFIG: &str = "#clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
 #clear APT::Update::Post-Invoke-Success;
@@ -27,112 +24,46 @@ const CONFIG: &str = "#clear APT::Update::Pre-Invoke;
 Acquire::Languages \"none\";
 Acquire::Retries \"3\";
 APT::Default-Release \"\";
+APT::Get::List-Cleanup \"false\";
 APT::Install-Recommends \"false\";
 APT::Sandbox::User \"root\";
 Debug::NoLocking \"true\";
 ";
 
-/// A Debian package.
-#[derive(Clone, Copy, Debug)]
-pub struct Package {
-    name: &'static str,
-    backported: bool,
-    kernel: bool,
-    release: Option<&'static str>,
-}
-
-impl Package {
-    /// The release's own version of a package.
-    pub const fn new(name: &'static str) -> Self {
-        Self {
-            name,
-            backported: false,
-            kernel: false,
-            release: None,
-        }
-    }
-
-    /// A package as new as Debian 13's.
-    pub const fn backported(name: &'static str) -> Self {
-        Self {
-            backported: true,
-            ..Self::new(name)
-        }
-    }
-
-    /// Marks a kernel's metapackage: only the image that it points to is wanted.
-    pub const fn kernel(self) -> Self {
-        Self {
-            kernel: true,
-            ..self
-        }
-    }
-
-    /// Marks a package that is wanted as one release has it.
-    pub const fn only_in(self, release: &'static str) -> Self {
-        Self {
-            release: Some(release),
-            ..self
-        }
-    }
-
-    fn entry_name(self) -> String {
-        let suffix = if self.backported { "+backports" } else { "" };
-        format!("{}{suffix}", self.name)
-    }
-
-    /// What [`Self::fetch`] returns, if it has nothing to do.
-    pub fn cached(self) -> Option<PathBuf> {
-        Some(Cache::locate().ok()?.path(&self.entry_name())).filter(|root| root.exists())
-    }
-
-    /// Returns a folder with the files of the package, and of the dependencies that this system
-    /// lacks, laid out as under `/`.
-    pub fn fetch(self) -> Result<PathBuf> {
-        if let Some(root) = self.cached() {
-            return Ok(root);
-        }
-        let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let release = debian_release(&os_release).context("only on Debian can it be fetched")?;
-        let wanted = self.release.unwrap_or(release);
-        ensure!(wanted == release, "only Debian {wanted} has it");
-        let cache = Cache::locate()?;
-        cache.entry(&self.entry_name(), |root| {
-            log::info!("fetching {} into {}", self.name, cache.path("").display());
-            let apt = Apt {
-                state: cache.path("apt"),
-                debs: root.with_file_name("debs"),
-                release,
-            };
-            apt.update()?;
-            apt.download(self)?;
-            apt.extract(root)
-        })
-    }
-}
-
-/// A private instance of apt.
-struct Apt<'a> {
-    state: PathBuf,
-    debs: PathBuf,
-    release: &'a str,
+/// Downloads packages of one suite.
+pub struct Apt<'a> {
+    pub archive: &'a Archive,
+    pub suite: &'a Suite,
+    /// The folder for lists, which is kept.
+    pub state: PathBuf,
+    /// The folder for packages, which is new.
+    pub debs: PathBuf,
 }
 
 impl Apt<'_> {
+    fn suite_file(&self, extension: &str) -> PathBuf {
+        self.state.join(format!("{}.{extension}", self.suite))
+    }
+
     fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env("LC_ALL", "C").current_dir(&self.debs);
         command.arg("-c").arg(self.state.join("apt.conf"));
-        for (option, path) in [
-            ("Dir::Etc::SourceList=", self.state.join("sources.list")),
+        let none = self.state.join("empty/none");
+        // Another release can use nothing that is installed here.
+        let foreign = self.suite.release() != self.archive.release;
+        let installed = foreign.then(|| ("Dir::State::status=", none.clone()));
+        let settings = [
+            ("Dir::Etc::SourceList=", self.suite_file("list")),
             ("Dir::Etc::SourceParts=", self.state.join("empty")),
-            ("Dir::Etc::Preferences=", self.state.join("empty/none")),
+            ("Dir::Etc::Preferences=", none),
             ("Dir::Etc::PreferencesParts=", self.state.join("empty")),
             ("Dir::State::Lists=", self.state.join("lists")),
             ("Dir::Cache=", self.state.clone()),
-            ("Dir::Cache::pkgcache=", self.state.join("pkgcache.bin")),
+            ("Dir::Cache::pkgcache=", self.suite_file("bin")),
             ("Dir::Cache::Archives=", self.debs.clone()),
-        ] {
+        ];
+        for (option, path) in settings.into_iter().chain(installed) {
             let mut setting = OsString::from(option);
             setting.push(path);
             command.arg("-o").arg(setting);
@@ -142,8 +73,10 @@ impl Apt<'_> {
 
     /// Runs `apt-get`, and shows each download. Its other lines speak of installing, and mislead.
     fn get(&self, args: &[&str]) -> Result<()> {
+        let mut errors = tempfile::tempfile_in(&self.debs)?;
         let mut command = self.command("apt-get");
-        command.args(["-q", "-y"]).args(args).stdout(Stdio::piped());
+        command.args(["-q", "-y"]).args(args);
+        command.stdout(Stdio::piped()).stderr(errors.try_clone()?);
         let mut apt = command.spawn().context("cannot start apt-get")?;
         let lines = BufReader::new(apt.stdout.take().context("no pipe")?).lines();
         for line in lines.map_while(Result::ok) {
@@ -151,54 +84,84 @@ impl Apt<'_> {
                 log::info!("  {line}");
             }
         }
-        ensure!(apt.wait()?.success(), "apt-get {} failed", args.join(" "));
-        Ok(())
+        if apt.wait()?.success() {
+            return Ok(());
+        }
+        let mut text = String::new();
+        errors.rewind()?;
+        errors.read_to_string(&mut text)?;
+        let cause = text.lines().find_map(|line| line.strip_prefix("E: "));
+        bail!("apt-get {} failed: {}", args[0], cause.unwrap_or(&text))
     }
 
-    /// Brings the package lists up to date, once in a process.
-    fn update(&self) -> Result<()> {
-        static UPDATED: OnceLock<()> = OnceLock::new();
+    /// Brings the suite's lists up to date, once in a process. Those that arrive may be enough, so
+    /// a missing one is only reported.
+    pub fn update(&self) -> Result<()> {
+        static UPDATED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
         fs::create_dir_all(self.debs.join("partial"))?;
-        if UPDATED.get().is_some() {
+        let list = self.suite_file("list");
+        if !UPDATED.lock().expect("no panic").insert(list.clone()) {
             return Ok(());
         }
         for dir in ["lists/partial", "empty"] {
             fs::create_dir_all(self.state.join(dir))?;
         }
-        let targets = output_of(Command::new("apt-get").args([
-            "indextargets",
-            "--no-release-info",
-            "--format=$(REPO_URI) $(RELEASE)",
-            "Component: main",
-            "Identifier: Packages",
-        ]))?;
-        let sources = sources(&targets, self.release)?;
-        fs::write(self.state.join("sources.list"), sources)?;
+        fs::write(list, self.archive.sources(self.suite))?;
         fs::write(self.state.join("apt.conf"), CONFIG)?;
-        self.get(&["update", "--error-on=any"])?;
-        UPDATED.get_or_init(|| ());
+        if let Err(error) = self.get(&["update", "--error-on=any"]) {
+            log::warn!("{error:#}");
+        }
         Ok(())
     }
 
-    fn download(&self, package: Package) -> Result<()> {
-        let target = if package.backported && self.release == NEEDS_BACKPORTS {
-            format!("--target-release={}-backports", self.release)
-        } else {
-            "--target-release=".to_owned()
-        };
-        let name = package.name;
-        if !package.kernel {
-            return self.get(&["install", "--download-only", "--reinstall", &target, name]);
+    /// The option that prefers the suite's packages.
+    fn target(&self) -> String {
+        match self.suite.is_backports() {
+            true => format!("--target-release={}", self.suite),
+            false => "--target-release=".into(),
         }
-        let depends = output_of(self.command("apt-cache").args(["depends", &target, name]))?;
-        let image = depends
-            .lines()
-            .find_map(|line| line.trim().strip_prefix("Depends: "))
-            .with_context(|| format!("{name} points to no kernel"))?;
-        self.get(&["download", &target, image])
     }
 
-    fn extract(&self, root: &Path) -> Result<()> {
+    /// Names a package so that the release's older one cannot stand in for a missing backport.
+    fn strictly(&self, name: &str) -> String {
+        match self.suite.is_backports() {
+            true => format!("{name}/{}", self.suite),
+            false => name.into(),
+        }
+    }
+
+    /// Downloads a package, and the dependencies that this system lacks.
+    pub fn download(&self, name: &str) -> Result<()> {
+        let (target, name) = (self.target(), self.strictly(name));
+        self.get(&["install", "--download-only", "--reinstall", &target, &name])
+    }
+
+    /// Downloads the kernel that a metapackage points to, however that is split into packages.
+    pub fn download_kernel(&self, metapackage: &str) -> Result<()> {
+        let target = self.target();
+        let mut parts = vec![self.strictly(metapackage)];
+        let mut next = 0;
+        while next < parts.len() {
+            let mut command = self.command("apt-cache");
+            let listing = output_of(command.args(["depends", &target]).args(&parts[next..]))?;
+            next = parts.len();
+            for line in listing.lines() {
+                // Only the kernel's own packages are named after its flavour.
+                if let Some(name) = line.trim().strip_prefix("Depends: ")
+                    && name.ends_with("-amd64")
+                    && !parts.iter().any(|part| part == name)
+                {
+                    parts.push(name.into());
+                }
+            }
+        }
+        let mut args = vec!["download", &target];
+        args.extend(parts.iter().map(String::as_str));
+        self.get(&args)
+    }
+
+    /// Unpacks all that was downloaded.
+    pub fn extract(&self, root: &Path) -> Result<()> {
         for entry in fs::read_dir(&self.debs)? {
             let deb = entry?.path();
             if deb.extension().is_some_and(|extension| extension == "deb") {
@@ -206,90 +169,5 @@ impl Apt<'_> {
             }
         }
         Ok(())
-    }
-}
-
-/// The code name in an os-release file, if the system is Debian.
-fn debian_release(os_release: &str) -> Option<&str> {
-    let value = |key| {
-        let mut lines = os_release.lines();
-        lines.find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"')))
-    };
-    value("VERSION_CODENAME=").filter(|_| value("ID=") == Some("debian"))
-}
-
-/// Picks Debian's own archives from lines of a URI and a suite, and adds its backports.
-fn sources(targets: &str, release: &str) -> Result<String> {
-    let targets: Vec<_> = targets.lines().filter_map(|t| t.split_once(' ')).collect();
-    let serving = |suffix: &str| {
-        [release, "stable", "oldstable"]
-            .into_iter()
-            .find_map(|name| {
-                let suite = format!("{name}{suffix}");
-                let serves = targets.iter().filter(|target| target.1 == suite);
-                // Other vendors name suites after Debian's too, but seldom a folder.
-                serves.min_by_key(|target| !target.0.ends_with("/debian/"))
-            })
-    };
-    let mirror = serving("-updates").or_else(|| serving(""));
-    let mirror = mirror.context("apt's sources name no Debian mirror")?.0;
-
-    let mut suites = vec![(mirror, "")];
-    suites.extend(serving("-security").map(|target| (target.0, "-security")));
-    if release == NEEDS_BACKPORTS {
-        suites.push((mirror, "-backports"));
-    }
-    let line = |(uri, suffix)| format!("deb [signed-by={KEYRING}] {uri} {release}{suffix} main\n");
-    Ok(suites.into_iter().map(line).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_debian_has_a_release() {
-        assert_eq!(
-            debian_release("VERSION_CODENAME=\"trixie\"\nID=debian\n"),
-            Some("trixie")
-        );
-        assert_eq!(
-            debian_release("ID_LIKE=debian\nID=ubuntu\nVERSION_CODENAME=noble\n"),
-            None
-        );
-    }
-
-    #[test]
-    fn other_vendors_are_ignored() {
-        let targets = "http://vendor.invalid/debian/ bookworm\n\
-        http://mirror.invalid/d/ bookworm\n\
-        http://mirror.invalid/d/ bookworm-updates\n\
-        http://security.invalid/ bookworm-security\n";
-        let sources = sources(targets, "bookworm").unwrap();
-        let sources: Vec<_> = sources
-            .lines()
-            .map(|line| line.split_once("] ").unwrap().1)
-            .collect();
-        assert_eq!(
-            sources,
-            [
-                "http://mirror.invalid/d/ bookworm main",
-                "http://security.invalid/ bookworm-security main",
-                "http://mirror.invalid/d/ bookworm-backports main",
-            ]
-        );
-    }
-
-    #[test]
-    fn a_newer_release_needs_no_backports() {
-        let targets = "http://vendor.invalid/apt/ stable\nhttp://mirror.invalid/debian/ stable\n";
-        let sources = sources(targets, "trixie").unwrap();
-        assert!(sources.ends_with("] http://mirror.invalid/debian/ trixie main\n"));
-        assert_eq!(sources.lines().count(), 1);
-    }
-
-    #[test]
-    fn no_mirror_is_an_error() {
-        assert!(sources("http://vendor.invalid/ nodistro\n", "bookworm").is_err());
     }
 }

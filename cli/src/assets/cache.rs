@@ -20,7 +20,12 @@ impl Cache {
             .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("vm-pmu")))
             .or_else(|| Some(env::home_dir()?.join(".cache/vm-pmu")))
             .context("there is no home folder; set VM_PMU_CACHE")?;
-        Ok(Self(path::absolute(dir)?))
+        Ok(Self::at(path::absolute(dir)?))
+    }
+
+    /// The cache at an absolute path.
+    pub fn at(dir: impl Into<PathBuf>) -> Self {
+        Self(dir.into())
     }
 
     /// Where the entry `name` is or will be.

@@ -9,10 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use walkdir::{DirEntry, WalkDir};
 
 use super::cache::Cache;
 use super::tool::Tool;
-use crate::image::needs::is_elf;
+use crate::input::is_elf;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
@@ -27,52 +28,14 @@ const DECOMPRESSORS: [(&[u8], Tool); 7] = [
     (b"\x89LZO", Tool::any_version("lzop", "lzop")),
 ];
 
-/// KVM's modules in loading order. A kernel may have any of them built in, or not need it.
-const KVM_MODULES: [&str; 4] = [
-    "virt/lib/irqbypass",
-    "drivers/crypto/ccp/ccp",
-    "arch/x86/kvm/kvm",
-    "arch/x86/kvm/kvm-amd",
-];
-
-/// A kernel for the emulated host, uncompressed.
-pub struct HostKernel {
-    pub vmlinux: PathBuf,
-    pub modules: Vec<PathBuf>,
-}
-
-impl HostKernel {
-    /// Takes `ROOT/boot/vmlinuz-V`, with whatever of KVM is in `ROOT/lib/modules/V`.
-    pub fn beside(image: &Path) -> Result<Self> {
-        let vmlinux = vmlinux(image)?;
-        let image = fs::canonicalize(image)?;
-        let root = image.ancestors().nth(2).unwrap_or(Path::new("/"));
-        let name = image.file_name().unwrap_or_default().to_string_lossy();
-        let version = name.split_once('-').unwrap_or_default().1;
-
-        let mut modules = Vec::new();
-        for module in KVM_MODULES {
-            let mut candidates = ["lib", "usr/lib"].into_iter().flat_map(|lib| {
-                ["", ".xz", ".zst", ".gz"].map(|suffix| {
-                    root.join(format!(
-                        "{lib}/modules/{version}/kernel/{module}.ko{suffix}"
-                    ))
-                })
-            });
-            if let Some(file) = candidates.find(|file| file.exists()) {
-                modules.push(uncompressed(&file, |bytes| Some(bytes))?);
-            }
-        }
-        Ok(Self { vmlinux, modules })
-    }
-}
-
-/// The bzImage in an unpacked kernel package.
+/// The bzImage in an unpacked kernel package. Newer ones keep it with the modules.
 pub fn image_in(root: &Path) -> Result<PathBuf> {
-    fs::read_dir(root.join("boot"))?
+    let walk = |folder| WalkDir::new(root.join(folder)).max_depth(2);
+    let files = ["boot", "usr/lib/modules"].into_iter().flat_map(walk);
+    files
         .flatten()
         .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vmlinuz"))
-        .map(|entry| entry.path())
+        .map(DirEntry::into_path)
         .with_context(|| format!("{} lacks a kernel; delete it", root.display()))
 }
 
@@ -80,6 +43,11 @@ pub fn image_in(root: &Path) -> Result<PathBuf> {
 pub fn vmlinux(image: &Path) -> Result<PathBuf> {
     uncompressed(image, bzimage_payload)
         .with_context(|| format!("cannot use the kernel {}", image.display()))
+}
+
+/// Returns a module, uncompressed.
+pub fn module(file: &Path) -> Result<PathBuf> {
+    uncompressed(file, |bytes| Some(bytes))
 }
 
 /// Returns `file` if it is ELF, or else a cached copy of its `payload`, decompressed.
@@ -109,7 +77,7 @@ fn uncompressed(file: &Path, payload: fn(&[u8]) -> Option<&[u8]>) -> Result<Path
         .iter()
         .find(|(magic, _)| payload.starts_with(magic))
         .context("its compression is unknown")?;
-    let program = tool.find();
+    let program = tool.find(None);
     let program = program.with_context(|| format!("install {} to unpack it", tool.name))?;
     cache.entry(&name, |draft| {
         let mut input = tempfile::tempfile_in(cache.path(""))?;
@@ -180,24 +148,5 @@ mod tests {
             error.ends_with("neither a bzImage nor a vmlinux"),
             "{error}"
         );
-    }
-
-    #[test]
-    fn modules_are_found_beside_the_kernel_in_loading_order() {
-        let dir = tempfile::tempdir().unwrap();
-        let root = dir.path().canonicalize().unwrap();
-        let files = [
-            "boot/vmlinuz-6.12-x",
-            "usr/lib/modules/6.12-x/kernel/arch/x86/kvm/kvm.ko",
-            "usr/lib/modules/6.12-x/kernel/arch/x86/kvm/kvm-amd.ko",
-        ]
-        .map(|name| root.join(name));
-        for file in &files {
-            fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, b"\x7fELF").unwrap();
-        }
-        let kernel = HostKernel::beside(&image_in(&root).unwrap()).unwrap();
-        assert_eq!(kernel.vmlinux, files[0]);
-        assert_eq!(kernel.modules, files[1..]);
     }
 }

@@ -3,33 +3,30 @@
 //! The kernel and programs that machines are made of.
 //!
 //! Each comes from its option, else the cache, else `PATH` if new enough, else Debian's packages.
+//! `--debian` narrows that to one suite's packages.
 
 mod apt;
+mod archive;
 mod cache;
 mod kernel;
+mod modules;
+mod package;
+mod program;
 mod tool;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use self::apt::Package;
-pub use self::kernel::HostKernel;
+use self::archive::Suite;
+use self::package::Package;
+pub use self::program::{LIBRARY_FOLDERS, Program, output_of};
 use self::tool::Tool;
-pub use self::tool::{Program, output_of};
-
-const KERNEL: Package = Package::backported("linux-image-cloud-amd64").kernel();
-
-/// Debian 12's own kernel, and what `--kernel` calls it.
-const OLD_KERNEL: Package = Package::new("linux-image-cloud-amd64")
-    .kernel()
-    .only_in("bookworm");
-const OLD_KERNEL_NAME: &str = "debian-6.1";
 
 const PERF: Tool = Tool {
     name: "perf",
     least_version: Some((6, 12)),
-    package: Package::backported("linux-perf"),
+    package: Package::Recent("linux-perf"),
 };
 
 const BUSYBOX: Tool = Tool::any_version("busybox", "busybox-static");
@@ -38,14 +35,24 @@ const BUSYBOX: Tool = Tool::any_version("busybox", "busybox-static");
 const QEMU: Tool = Tool {
     name: "qemu-system-x86_64",
     least_version: Some((10, 0)),
-    package: Package::backported("qemu-system-x86"),
+    package: Package::Recent("qemu-system-x86"),
 };
+
+/// A kernel for the emulated host, uncompressed.
+pub struct HostKernel {
+    pub vmlinux: PathBuf,
+    /// In loading order.
+    pub modules: Vec<PathBuf>,
+}
 
 /// The options that replace what is otherwise found or fetched.
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Parts (on Debian, fetched into $VM_PMU_CACHE when lacking)")]
 pub struct Assets {
-    /// The guest's kernel, a bzImage or vmlinux, or debian-6.1 to fetch that one
+    /// Take the kernels, perf and QEMU from this suite, such as trixie or trixie-backports
+    #[arg(long, value_name = "SUITE", env = "VM_PMU_DEBIAN")]
+    debian: Option<Suite>,
+    /// The guest's kernel: a bzImage or vmlinux, or debian-SUITE or debian-6.1 to fetch that one
     #[arg(long, value_name = "FILE", env = "VM_PMU_KERNEL")]
     kernel: Option<PathBuf>,
     /// The guest's perf
@@ -57,7 +64,8 @@ pub struct Assets {
     /// The emulated host's qemu-system-x86_64, version 10 or later
     #[arg(long, value_name = "FILE", env = "VM_PMU_QEMU")]
     qemu: Option<PathBuf>,
-    /// The emulated host's kernel: ROOT/boot/vmlinuz-V, with KVM in ROOT/lib/modules/V
+    /// The emulated host's kernel: ROOT/boot/vmlinuz-V, with KVM in ROOT/lib/modules/V, or
+    /// debian-SUITE
     #[arg(long, value_name = "FILE", env = "VM_PMU_HOST_KERNEL")]
     host_kernel: Option<PathBuf>,
 }
@@ -65,13 +73,7 @@ pub struct Assets {
 impl Assets {
     /// The guest's kernel, as it was named or fetched.
     pub fn kernel_image(&self) -> Result<PathBuf> {
-        match &self.kernel {
-            Some(name) if name.as_os_str() == OLD_KERNEL_NAME => OLD_KERNEL
-                .fetch()
-                .and_then(|root| kernel::image_in(&root))
-                .with_context(|| format!("cannot get {OLD_KERNEL_NAME}")),
-            named => kernel_image(named, "--kernel"),
-        }
+        self.image(self.kernel.as_deref(), "--kernel")
     }
 
     /// The guest's kernel, as an uncompressed vmlinux.
@@ -81,28 +83,47 @@ impl Assets {
 
     /// The emulated host's kernel.
     pub fn host_kernel(&self) -> Result<HostKernel> {
-        HostKernel::beside(&kernel_image(&self.host_kernel, "--host-kernel")?)
+        let image = self.image(self.host_kernel.as_deref(), "--host-kernel")?;
+        Ok(HostKernel {
+            vmlinux: kernel::vmlinux(&image)?,
+            modules: modules::beside(&image)?,
+        })
     }
 
     pub fn perf(&self) -> Result<Program> {
-        PERF.named_or_found(self.perf.as_deref(), "--perf")
+        let perf = PERF.named_or_found(self.perf.as_deref(), "--perf", self.debian.as_ref());
+        perf.map(Program::with_its_system)
     }
 
     pub fn busybox(&self) -> Result<Program> {
-        BUSYBOX.named_or_found(self.busybox.as_deref(), "--busybox")
+        BUSYBOX.named_or_found(self.busybox.as_deref(), "--busybox", None)
     }
 
     pub fn qemu(&self) -> Result<Program> {
-        QEMU.named_or_found(self.qemu.as_deref(), "--qemu")
+        let qemu = QEMU.named_or_found(self.qemu.as_deref(), "--qemu", self.debian.as_ref());
+        qemu.map(Program::with_its_system)
+    }
+
+    /// The kernel that was `named` with `option`, or else the default one.
+    fn image(&self, named: Option<&Path>, option: &str) -> Result<PathBuf> {
+        let fetch = |suite| kernel::image_in(&Package::Kernel.fetch(suite)?);
+        let Some(name) = named else {
+            return fetch(self.debian.as_ref())
+                .with_context(|| format!("install Linux 6.12 or later and name it with {option}"));
+        };
+        match suite_of_kernel(name) {
+            Some(suite) => {
+                fetch(Some(&suite)).with_context(|| format!("{option} {}", name.display()))
+            }
+            None => Ok(name.to_owned()),
+        }
     }
 }
 
-fn kernel_image(named: &Option<PathBuf>, option: &str) -> Result<PathBuf> {
-    match named {
-        Some(path) => Ok(path.clone()),
-        None => KERNEL
-            .fetch()
-            .and_then(|root| kernel::image_in(&root))
-            .with_context(|| format!("install Linux 6.12 or later and name it with {option}")),
+/// The suite that a name such as `debian-trixie` stands for, unless a file has that name.
+fn suite_of_kernel(name: &Path) -> Option<Suite> {
+    match name.to_str()?.strip_prefix("debian-")? {
+        "6.1" => Some(Suite::named("bookworm")),
+        suite => suite.parse().ok().filter(|_| !name.is_file()),
     }
 }

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Finds a program and runs it with the libraries that were fetched beside it.
+//! Finds a program: where the user said, in the cache, on `PATH` or among Debian's packages.
 
-use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::apt::Package;
-use crate::image::needs::is_elf;
+use super::archive::Suite;
+use super::package::Package;
+use super::program::{Program, output_of};
+use crate::input::is_elf;
 
 /// A program that we need, and where Debian has it.
 pub struct Tool {
@@ -25,18 +26,23 @@ impl Tool {
         Self {
             name,
             least_version: None,
-            package: Package::new(package),
+            package: Package::Any(package),
         }
     }
 
     /// The file that the user `named` with `option`, or else the result of [`Self::find`].
-    pub fn named_or_found(&self, named: Option<&Path>, option: &str) -> Result<Program> {
+    pub fn named_or_found(
+        &self,
+        named: Option<&Path>,
+        option: &str,
+        suite: Option<&Suite>,
+    ) -> Result<Program> {
         let Some(path) = named else {
             let version = self.least_version;
             let version = version.map(|(major, minor)| format!(" {major}.{minor} or later"));
             let (name, version) = (self.name, version.unwrap_or_default());
             let cure = || format!("install {name}{version}, or name it with {option}");
-            return self.find().with_context(cure);
+            return self.find(suite).with_context(cure);
         };
         let path =
             fs::canonicalize(path).with_context(|| format!("{option} {}", path.display()))?;
@@ -45,17 +51,19 @@ impl Tool {
             "{option} {}: not an executable file",
             path.display()
         );
-        Ok(Program { path, root: None })
+        Ok(Program::installed(path))
     }
 
-    /// Looks in the cache, then on `PATH`, and fetches the package as a last resort.
-    pub fn find(&self) -> Result<Program> {
-        if self.package.cached().is_none()
+    /// Looks in the cache, then on `PATH`, and fetches the package as a last resort. With a
+    /// `suite`, only its package will do.
+    pub fn find(&self, suite: Option<&Suite>) -> Result<Program> {
+        if suite.is_none()
+            && !self.package.is_cached()
             && let Some(path) = self.installed()
         {
-            return Ok(Program { path, root: None });
+            return Ok(Program::installed(path));
         }
-        let root = self.package.fetch()?;
+        let root = self.package.fetch(suite)?;
         let path = ["usr/bin", "bin"]
             .map(|dir| root.join(dir).join(self.name))
             .into_iter()
@@ -74,46 +82,6 @@ impl Tool {
         }
         Some(path)
     }
-}
-
-/// An executable file.
-#[derive(Clone, Debug)]
-pub struct Program {
-    pub path: PathBuf,
-    /// The folder that its packages were unpacked in, if it is not installed.
-    pub root: Option<PathBuf>,
-}
-
-impl Program {
-    /// A command that runs the program on this machine.
-    pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.path);
-        self.lend_libraries(&mut command);
-        command
-    }
-
-    /// Lets `command` find the libraries that came with the program.
-    pub fn lend_libraries(&self, command: &mut Command) {
-        let Some(root) = &self.root else { return };
-        let dirs = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|dir| root.join(dir));
-        // A path with a colon cannot be listed. The loader then names the library that it lacks.
-        if let Ok(dirs) = env::join_paths(dirs) {
-            command.env("LD_LIBRARY_PATH", dirs);
-        }
-    }
-}
-
-/// Runs `command` and returns what it printed, or an error with its complaint.
-pub fn output_of(command: &mut Command) -> Result<String> {
-    let name = command.get_program().display().to_string();
-    let output = command.stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("cannot start {name}"))?;
-    ensure!(
-        output.status.success(),
-        "{name} failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn parse_version(banner: &str) -> Option<(u32, u32)> {
@@ -140,7 +108,7 @@ mod tests {
         let text = tempfile::NamedTempFile::new().unwrap();
         for path in [dir.path(), &dir.path().join("absent"), text.path()] {
             let error = Tool::any_version("x", "x")
-                .named_or_found(Some(path), "--x")
+                .named_or_found(Some(path), "--x", None)
                 .unwrap_err();
             assert!(error.to_string().starts_with("--x "), "{error}");
         }

@@ -30,7 +30,8 @@ const EXTRA_TIME: Duration = Duration::from_secs(60);
 
 /// `vm-pmu emulate`: runs any command in the emulated host, and returns its exit status.
 pub fn emulate(args: &MachineArgs) -> Result<u8> {
-    let mut image = Image::with_perf(&args.assets)?;
+    let mut image = Image::new(&args.assets)?;
+    let perf = image.add_perf(&args.assets.perf()?)?;
     image.add_file(GUEST_KERNEL, args.assets.guest_kernel()?);
     for path in &args.copy {
         image.copy(path)?;
@@ -38,9 +39,9 @@ pub fn emulate(args: &MachineArgs) -> Result<u8> {
     let (kernel, mut job) = prepare(&args.assets, &mut image, args.command.clone())?;
     job.send_files = args.out.is_some();
     for (name, path) in [
-        ("VM_PMU_KERNEL", GUEST_KERNEL),
-        ("VM_PMU_PERF", image::PERF),
-        ("VM_PMU_BUSYBOX", image::BUSYBOX),
+        ("VM_PMU_KERNEL", Path::new(GUEST_KERNEL)),
+        ("VM_PMU_PERF", &perf),
+        ("VM_PMU_BUSYBOX", Path::new(image::BUSYBOX)),
     ] {
         job.env.push((name.into(), path.into()));
     }

@@ -2,7 +2,7 @@
 
 //! Builds the initramfs of a guest or of the emulated host.
 
-pub mod needs;
+mod needs;
 mod tree;
 
 use std::collections::HashSet;
@@ -18,14 +18,16 @@ use walkdir::WalkDir;
 
 use self::tree::{Node, Tree};
 use crate::agent::{self, Job};
-use crate::assets::{Assets, Program, output_of};
+use crate::assets::{Assets, LIBRARY_FOLDERS, Program, output_of};
 
 /// Where an image has this executable.
 pub const VM_PMU: &str = "/usr/bin/vm-pmu";
 /// Where an image has BusyBox.
 pub const BUSYBOX: &str = "/bin/busybox";
-/// Where an image has perf.
-pub const PERF: &str = "/usr/bin/perf";
+/// Where an image has perf, or a script that starts it.
+const PERF: &str = "/usr/bin/perf";
+/// Where an image has a perf that needs another C library than this system's, laid out as under `/`.
+const PERF_ROOT: &str = "/run/vm-pmu/perf";
 
 /// Without this file, Debian's `perf report` ends by asking for perf to be installed.
 const PERF_TIPS: &str = "usr/share/doc/linux-perf/tips.txt";
@@ -52,7 +54,7 @@ impl Image {
             }
         }
         let path = env::current_exe().context("cannot find this executable")?;
-        image.add_program(VM_PMU, &Program { path, root: None })?;
+        image.add_program(VM_PMU, &Program::installed(path))?;
         image.tree.insert(agent::INIT, Node::Link(VM_PMU.into()));
         image.tree.insert("/tmp", Node::Folder);
         Ok(image)
@@ -85,16 +87,30 @@ impl Image {
         Ok(image)
     }
 
-    /// The image of [`Self::new`], and perf.
-    pub fn with_perf(assets: &Assets) -> Result<Self> {
-        let mut image = Self::new(assets)?;
-        let perf = assets.perf()?;
-        image.add_program(PERF, &perf)?;
-        let tips = perf.root.unwrap_or_else(|| "/".into()).join(PERF_TIPS);
-        if tips.is_file() {
-            image.add_file(Path::new("/").join(PERF_TIPS), tips);
+    /// Adds perf, and returns the path that `--perf` would take inside the machine.
+    pub fn add_perf(&mut self, perf: &Program) -> Result<PathBuf> {
+        let root = perf.root.as_deref().unwrap_or(Path::new("/"));
+        let loader = perf.own_loader();
+        let inside = Path::new(if loader.is_some() { PERF_ROOT } else { "/" });
+        let path = inside.join(&PERF[1..]);
+        self.add_file(&path, &perf.path);
+        self.add_libraries(perf, inside)?;
+        if root.join(PERF_TIPS).is_file() {
+            for folder in [Path::new("/"), inside] {
+                self.add_file(folder.join(PERF_TIPS), root.join(PERF_TIPS));
+            }
         }
-        Ok(image)
+        if let Some(loader) = loader {
+            // A process is named after the file that started it.
+            let link = Node::Link(inside.join(loader.strip_prefix(root)?));
+            self.tree.insert(inside.join("perf"), link);
+            let libraries = LIBRARY_FOLDERS.map(|dir| format!("{PERF_ROOT}/{dir}"));
+            let options = format!("--argv0 perf --library-path {}", libraries.join(":"));
+            let command = format!("{PERF_ROOT}/perf {options} {PERF_ROOT}{PERF}");
+            let script = format!("#!{BUSYBOX} sh\nexec {command} \"$@\"\n");
+            self.tree.insert(PERF, Node::Script(script));
+        }
+        Ok(path)
     }
 
     /// Puts the host's file `source` at `path`.
@@ -103,16 +119,17 @@ impl Image {
     }
 
     /// Puts `program` at `path`, and its libraries where it will look for them.
-    pub fn add_program(&mut self, path: &str, program: &Program) -> Result<()> {
+    fn add_program(&mut self, path: &str, program: &Program) -> Result<()> {
         self.add_file(path, &program.path);
-        self.add_libraries(program)
+        self.add_libraries(program, Path::new("/"))
     }
 
-    fn add_libraries(&mut self, program: &Program) -> Result<()> {
+    /// The libraries that came with the program go below `inside`.
+    fn add_libraries(&mut self, program: &Program, inside: &Path) -> Result<()> {
         for library in needs::libraries(program)? {
             let root = program.root.as_ref();
             match root.and_then(|root| library.strip_prefix(root).ok()) {
-                Some(installed) => self.add_file(Path::new("/").join(installed), &library),
+                Some(installed) => self.add_file(inside.join(installed), &library),
                 None => {
                     let real = self.mirror_links(&path::absolute(library)?);
                     self.add_file(&real, &real);
@@ -180,8 +197,7 @@ impl Image {
                     .insert(in_image, Node::Link(path::absolute(found)?));
             }
         }
-        let path = file.to_owned();
-        self.add_libraries(&Program { path, root: None })
+        self.add_libraries(&Program::installed(file), Path::new("/"))
     }
 
     /// Adds the host's links and folders on the way to `path`, and returns where they lead.

@@ -4,11 +4,9 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use elf::ElfStream;
@@ -16,21 +14,10 @@ use elf::abi::{DT_NEEDED, EM_X86_64, PT_INTERP};
 use elf::endian::LittleEndian;
 
 use crate::assets::{Program, output_of};
+use crate::input::head;
 
 /// The loader that the x86-64 ABI names.
 const STANDARD_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
-
-/// The first bytes of a file, as many as the kernel reads to choose how to run it.
-fn head(path: &Path) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    // An unreadable file is reported when it is copied.
-    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut bytes));
-    bytes
-}
-
-pub fn is_elf(path: &Path) -> bool {
-    head(path).starts_with(&elf::abi::ELFMAGIC)
-}
 
 /// The loader and the shared libraries of an executable or a library, as that loader finds them.
 pub fn libraries(program: &Program) -> Result<Vec<PathBuf>> {
@@ -51,15 +38,17 @@ pub fn libraries(program: &Program) -> Result<Vec<PathBuf>> {
     let trusted = is_system.contains(&true)
         && name.as_bytes().starts_with(b"ld-")
         && !loader.iter().any(|part| part == "..");
-    let mut command = Command::new(if trusted {
-        &loader
-    } else {
-        Path::new(STANDARD_LOADER)
+    let own = program.own_loader();
+    let mut command = program.loader_command(match &own {
+        Some(own) => own,
+        None if trusted => &loader,
+        None => Path::new(STANDARD_LOADER),
     });
-    program.lend_libraries(command.arg("--list").arg(&program.path));
-    let listing = output_of(&mut command)
+    let listing = output_of(command.arg("--list").arg(&program.path))
         .with_context(|| format!("cannot find the libraries of {}", program.path.display()))?;
-    Ok(parse_listing(&listing).chain([loader]).collect())
+    Ok(parse_listing(&listing)
+        .chain([own.unwrap_or(loader)])
+        .collect())
 }
 
 /// The dynamic loader for an ELF file that needs one.

@@ -23,6 +23,8 @@ pub enum Node {
     /// A copy of this file of the host.
     File(PathBuf),
     Text(String),
+    /// Text that may be executed.
+    Script(String),
 }
 
 /// Nodes by absolute path. No path passes through a link, and folders sort before their content.
@@ -108,6 +110,7 @@ fn write_node(out: &mut impl Write, path: &Path, node: &Node) -> Result<()> {
         Node::Folder => (S_IFDIR | 0o755, &[][..]),
         Node::Link(target) => (S_IFLNK | 0o777, target.as_os_str().as_bytes()),
         Node::Text(text) => (S_IFREG | 0o644, text.as_bytes()),
+        Node::Script(text) => (S_IFREG | 0o755, text.as_bytes()),
         Node::File(source) => {
             let file = File::open(source)?;
             let metadata = file.metadata()?;

@@ -14,6 +14,7 @@ mod hardware;
 mod hosts;
 mod install;
 mod living;
+mod matrix;
 mod migration;
 mod mistakes;
 mod models;
