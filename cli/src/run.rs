@@ -20,7 +20,7 @@ use crate::{exit, kernel_args, vmm};
 /// Runs a command in a guest and returns its exit status.
 pub fn run(args: RunArgs) -> Result<u8> {
     let machine = &args.machine;
-    let baseline = vmm::Baseline::of_pool(&args.baseline, args.pmu.counters)?;
+    let baseline = vmm::Baseline::of_pool(&args.baseline, args.pmu.counters, machine.timeout)?;
     let host = args.host.choose();
 
     let mut job = Job::new(Role::Guest, machine.command.clone());

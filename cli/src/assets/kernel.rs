@@ -4,16 +4,21 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{Seek, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use walkdir::{DirEntry, WalkDir};
 
 use super::cache::Cache;
 use super::tool::Tool;
-use crate::input::is_elf;
+use crate::input::{self, is_elf};
+
+/// Room for a vmlinux with all its debugging information.
+const MAX_SIZE: u64 = 4 << 30;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
@@ -47,13 +52,13 @@ pub fn vmlinux(image: &Path) -> Result<PathBuf> {
 
 /// Returns a module, uncompressed.
 pub fn module(file: &Path) -> Result<PathBuf> {
-    uncompressed(file, |bytes| Some(bytes))
+    uncompressed(file, |file| Some(0..file.metadata().ok()?.len()))
 }
 
 /// Returns `file` if it is ELF, or else a cached copy of its `payload`, decompressed.
-fn uncompressed(file: &Path, payload: fn(&[u8]) -> Option<&[u8]>) -> Result<PathBuf> {
-    let metadata = File::open(file)?.metadata()?;
-    ensure!(metadata.is_file(), "it is not a file");
+fn uncompressed(file: &Path, payload: fn(&File) -> Option<Range<u64>>) -> Result<PathBuf> {
+    let mut source = input::open(file, MAX_SIZE)?;
+    let metadata = source.metadata()?;
     if is_elf(file) {
         return Ok(file.to_owned());
     }
@@ -71,48 +76,68 @@ fn uncompressed(file: &Path, payload: fn(&[u8]) -> Option<&[u8]>) -> Result<Path
         return Ok(cache.path(&name));
     }
 
-    let bytes = fs::read(file)?;
-    let payload = payload(&bytes).context("it is neither a bzImage nor a vmlinux")?;
+    let payload = payload(&source).context("it is neither a bzImage nor a vmlinux")?;
+    let start = bytes_at::<8>(&source, payload.start).unwrap_or_default();
     let (_, tool) = DECOMPRESSORS
         .iter()
-        .find(|(magic, _)| payload.starts_with(magic))
+        .find(|(magic, _)| start.starts_with(magic))
         .context("its compression is unknown")?;
     let program = tool.find(None);
     let program = program.with_context(|| format!("install {} to unpack it", tool.name))?;
     cache.entry(&name, |draft| {
         let mut input = tempfile::tempfile_in(cache.path(""))?;
-        input.write_all(payload)?;
+        source.seek(SeekFrom::Start(payload.start))?;
+        io::copy(&mut source.take(payload.end - payload.start), &mut input)?;
         input.rewind()?;
         let mut command = program.command();
-        command.arg("-dc").stdin(input).stdout(File::create(draft)?);
-        let unpacked = command.status()?.success() && is_elf(draft);
+        let mut child = command
+            .arg("-dc")
+            .stdin(input)
+            .stdout(Stdio::piped())
+            .spawn()?;
+        // The pipe then closes, so a stream that is longer fails.
+        let output = child.stdout.take().context("no pipe")?;
+        io::copy(&mut output.take(MAX_SIZE), &mut File::create(draft)?)?;
+        let unpacked = child.wait()?.success() && is_elf(draft);
         ensure!(unpacked, "{} could not unpack it", tool.name);
         Ok(())
     })
 }
 
-/// The compressed vmlinux in a bzImage. See "The Linux/x86 Boot Protocol".
-fn bzimage_payload(image: &[u8]) -> Option<&[u8]> {
-    const SETUP_SECTS: usize = 0x1f1;
-    const HEADER: usize = 0x202;
-    const PAYLOAD_OFFSET: usize = 0x248;
-    const PAYLOAD_LENGTH: usize = 0x24c;
+fn bytes_at<const N: usize>(file: &File, offset: u64) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    file.read_exact_at(&mut bytes, offset).ok()?;
+    Some(bytes)
+}
 
-    let word = |at: usize| image.get(at..)?.first_chunk::<4>();
-    let number = |at| Some(u32::from_le_bytes(*word(at)?) as usize);
-    word(HEADER).filter(|&magic| magic == b"HdrS")?;
-    let start = (usize::from(image[SETUP_SECTS]) + 1) * 512 + number(PAYLOAD_OFFSET)?;
-    let payload = image.get(start..start + number(PAYLOAD_LENGTH)?)?;
+/// Where a bzImage has the compressed vmlinux. See "The Linux/x86 Boot Protocol".
+fn bzimage_payload(image: &File) -> Option<Range<u64>> {
+    const SETUP_SECTS: u64 = 0x1f1;
+    const HEADER: u64 = 0x202;
+    const PAYLOAD_OFFSET: u64 = 0x248;
+    const PAYLOAD_LENGTH: u64 = 0x24c;
+
+    let number = |at| Some(u64::from(u32::from_le_bytes(bytes_at(image, at)?)));
+    bytes_at(image, HEADER).filter(|magic| magic == b"HdrS")?;
+    let [sectors] = bytes_at(image, SETUP_SECTS)?;
+    let start = (u64::from(sectors) + 1) * 512 + number(PAYLOAD_OFFSET)?;
     // The last four bytes give the unpacked size. Only in gzip are they part of the stream.
-    if payload.starts_with(GZIP_MAGIC) {
-        return Some(payload);
-    }
-    Some(payload.split_last_chunk::<4>()?.0)
+    let size = start + number(PAYLOAD_LENGTH)?.checked_sub(4)?;
+    bytes_at::<4>(image, size)?;
+    let is_gzip = bytes_at::<2>(image, start)? == GZIP_MAGIC;
+    Some(start..if is_gzip { size + 4 } else { size })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn payload_of(image: &[u8]) -> Option<Vec<u8>> {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(image, 0).unwrap();
+        let range = bzimage_payload(&file)?;
+        Some(image[range.start as usize..range.end as usize].to_vec())
+    }
 
     fn bzimage(payload: &[u8]) -> Vec<u8> {
         let mut image = vec![0; 3 * 512 + 16];
@@ -125,9 +150,9 @@ mod tests {
 
     #[test]
     fn only_gzip_keeps_the_size() {
-        assert_eq!(bzimage_payload(&bzimage(b"BZh-SIZE")).unwrap(), b"BZh-");
+        assert_eq!(payload_of(&bzimage(b"BZh-SIZE")).unwrap(), b"BZh-");
         assert_eq!(
-            bzimage_payload(&bzimage(b"\x1f\x8bSIZE")).unwrap(),
+            payload_of(&bzimage(b"\x1f\x8bSIZE")).unwrap(),
             b"\x1f\x8bSIZE"
         );
     }
@@ -136,7 +161,7 @@ mod tests {
     fn a_truncated_image_has_no_payload() {
         let image = bzimage(b"BZh-SIZE");
         for len in 0..image.len() - b"trailer".len() {
-            assert_eq!(bzimage_payload(&image[..len]), None, "{len}");
+            assert_eq!(payload_of(&image[..len]), None, "{len}");
         }
     }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::archive::Suite;
 use super::package::Package;
 use super::program::{Program, output_of};
-use crate::input::is_elf;
+use crate::input::{self, is_elf};
 
 /// A program that we need, and where Debian has it.
 pub struct Tool {
@@ -44,13 +44,13 @@ impl Tool {
             let cure = || format!("install {name}{version}, or name it with {option}");
             return self.find(suite).with_context(cure);
         };
-        let path =
-            fs::canonicalize(path).with_context(|| format!("{option} {}", path.display()))?;
-        ensure!(
-            which::which(&path).is_ok(),
-            "{option} {}: not an executable file",
-            path.display()
-        );
+        let usable = || {
+            input::check(path, input::MAX_SIZE)?;
+            let path = fs::canonicalize(path)?;
+            ensure!(which::which(&path).is_ok(), "not an executable file");
+            Ok(path)
+        };
+        let path = usable().with_context(|| format!("{option} {}", path.display()))?;
         Ok(Program::installed(path))
     }
 

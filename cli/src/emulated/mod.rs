@@ -7,12 +7,11 @@ pub mod injection;
 mod qemu;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use self::qemu::Machine;
 pub use self::qemu::qemu_command;
@@ -21,7 +20,7 @@ use crate::args::{MIB, MachineArgs, least_memory};
 use crate::assets::Assets;
 use crate::channel::{Decoder, Kind, Receiver, Sink};
 use crate::image::{self, Image};
-use crate::vmm;
+use crate::{input, vmm};
 
 /// Where `emulate` has the guest's kernel.
 const GUEST_KERNEL: &str = "/boot/vmlinux";
@@ -117,9 +116,8 @@ impl<'a> Rerun<'a> {
 
     /// Brings a file along, and returns its path inside.
     pub fn bring(&mut self, file: &Path) -> Result<PathBuf> {
-        let metadata = File::open(file).and_then(|file| file.metadata());
-        let metadata = metadata.with_context(|| format!("cannot read {}", file.display()))?;
-        ensure!(metadata.is_file(), "{} is not a file", file.display());
+        input::open(file, input::MAX_SIZE)
+            .with_context(|| format!("cannot use {}", file.display()))?;
         self.files += 1;
         // Messages about the file then still name it.
         let name = file.file_name().unwrap_or_default().to_string_lossy();

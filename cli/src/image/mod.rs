@@ -19,6 +19,7 @@ use walkdir::WalkDir;
 use self::tree::{Node, Tree};
 use crate::agent::{self, Job};
 use crate::assets::{Assets, LIBRARY_FOLDERS, Program, output_of};
+use crate::input::MAX_SIZE;
 
 /// Where an image has this executable.
 pub const VM_PMU: &str = "/usr/bin/vm-pmu";
@@ -31,9 +32,6 @@ const PERF_ROOT: &str = "/run/vm-pmu/perf";
 
 /// Without this file, Debian's `perf report` ends by asking for perf to be installed.
 const PERF_TIPS: &str = "usr/share/doc/linux-perf/tips.txt";
-
-/// The most that an image may hold. It must fit below 4 GiB, beside the kernel and devices.
-const MAX_SIZE: u64 = 2 << 30;
 
 /// The files of a machine.
 #[derive(Default)]
@@ -215,6 +213,8 @@ impl Image {
 
     /// Makes the initramfs. It is uncompressed, since an emulated CPU would be slow to unpack it.
     pub fn pack(&self, job: &Job) -> Result<Initramfs> {
+        let too_large = || format!("the files exceed {}G", MAX_SIZE >> 30);
+        ensure!(self.tree.file_bytes() <= MAX_SIZE, too_large());
         let file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
         let mut out = BufWriter::new(&file);
         self.tree.write(&mut out)?;
@@ -224,7 +224,7 @@ impl Image {
         last.write(&mut out)?;
         cpio::newc::trailer(out)?.flush()?;
         let size = file.metadata()?.len();
-        ensure!(size <= MAX_SIZE, "the files exceed {}G", MAX_SIZE >> 30);
+        ensure!(size <= MAX_SIZE, too_large());
         Ok(Initramfs { file, size })
     }
 }

@@ -3,7 +3,6 @@
 //! A file tree in memory, and its form as an initramfs.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +10,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use libc::{S_IFDIR, S_IFLNK, S_IFREG};
+
+use crate::input;
 
 /// Linux's limit on the links followed in one path.
 pub const MAX_LINKS: u32 = 40;
@@ -58,6 +59,15 @@ impl Tree {
             (Some(parent), Some(name)) if !follow_last => walk(parent, read_link).join(name),
             _ => walk(path, read_link),
         }
+    }
+
+    /// The size of the host's files in the tree.
+    pub fn file_bytes(&self) -> u64 {
+        let size = |node: &Node| match node {
+            Node::File(source) => source.metadata().map_or(0, |metadata| metadata.len()),
+            _ => 0,
+        };
+        self.0.values().map(size).fold(0, u64::saturating_add)
     }
 
     /// Writes the tree as a cpio archive that depends on nothing but the nodes' content and modes.
@@ -112,7 +122,7 @@ fn write_node(out: &mut impl Write, path: &Path, node: &Node) -> Result<()> {
         Node::Text(text) => (S_IFREG | 0o644, text.as_bytes()),
         Node::Script(text) => (S_IFREG | 0o755, text.as_bytes()),
         Node::File(source) => {
-            let file = File::open(source)?;
+            let file = input::open(source, input::MAX_SIZE)?;
             let metadata = file.metadata()?;
             let mut file = BufReader::with_capacity(256 << 10, file.take(metadata.len()));
             let mode = S_IFREG | metadata.mode() & 0o777;

@@ -2,15 +2,18 @@
 
 //! `--baseline`: what every host of a pool can back, from the output of `probe --json` on each.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vm_pmu::{Counters, Features};
 
 use crate::args::MIB;
+use crate::input;
+
+/// However short the guest's time, a pipe from a probe has this long.
+const PROBE_TIME: Duration = Duration::from_secs(60);
 
 /// The most that a guest may be offered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,8 +40,9 @@ struct Source {
 }
 
 impl Report {
-    fn read(path: &Path) -> Result<Self> {
-        let text = io::read_to_string(File::open(path)?.take(MIB))?;
+    fn read(path: &Path, timeout: Option<Duration>) -> Result<Self> {
+        let bytes = input::read_stream(path, MIB, timeout.map(|time| time.max(PROBE_TIME)))?;
+        let text = String::from_utf8_lossy(&bytes);
         serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .context("it is not the output of `vm-pmu probe --json`")
     }
@@ -61,11 +65,15 @@ impl Report {
 
 impl Baseline {
     /// The intersection of the reports in `files`, if there are any.
-    pub fn of_pool(files: &[PathBuf], counters: Option<Counters>) -> Result<Option<Self>> {
+    pub fn of_pool(
+        files: &[PathBuf],
+        counters: Option<Counters>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Self>> {
         let (mut pool, mut first_model) = (None, None);
         for file in files {
             let mut offer = || {
-                let report = Report::read(file)?;
+                let report = Report::read(file, timeout)?;
                 let model = report.model.as_deref().unwrap_or("no model");
                 let first = first_model.get_or_insert_with(|| model.to_owned());
                 ensure!(
@@ -108,7 +116,7 @@ mod tests {
             file
         };
         let files = Vec::from_iter(texts.iter().enumerate().map(write));
-        Baseline::of_pool(&files, counters).map_err(|error| format!("{error:#}"))
+        Baseline::of_pool(&files, counters, None).map_err(|error| format!("{error:#}"))
     }
 
     #[test]
@@ -144,6 +152,6 @@ mod tests {
             let error = pool(&[spr(), second], counters).unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
-        assert!(Baseline::of_pool(&["/dev/zero".into()], None).is_err());
+        assert!(Baseline::of_pool(&["/dev/zero".into()], None, None).is_err());
     }
 }

@@ -2,12 +2,13 @@
 
 //! What a new user types either works, or gets one line that names the cause.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
-use vm_pmu_guest_tests::{Output, Run, read_text};
+use vm_pmu_guest_tests::{Output, Run, read_text, scratch};
 
 #[track_caller]
 fn assert_one_line(text: &str, words: &[&str]) {
@@ -34,6 +35,47 @@ fn a_wrong_name_is_refused_before_any_boot() {
         assert_eq!(output.status, status, "{output}");
         assert_one_line(&output.stderr_text(), &["spx", cause]);
     }
+}
+
+#[test]
+fn an_input_that_would_block_or_never_end_is_refused_before_any_boot() {
+    let dir = scratch("mistake-inputs");
+    let [fifo, huge, half, other] = ["fifo", "huge", "half", "other"].map(|name| dir.join(name));
+    let mut mkfifo = Command::new("mkfifo");
+    assert!(mkfifo.arg("-m755").arg(&fifo).status().unwrap().success());
+    for (path, size) in [(&huge, 20 << 30), (&half, 1 << 30), (&other, 1 << 30)] {
+        File::create(path).unwrap().set_len(size).unwrap();
+        fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
+    }
+    let refusal = |options: &[(&str, &Path)], words: &[&str]| {
+        let mut run = Run::new("mistake-input");
+        run.command().env("VM_PMU_LOG", "warn");
+        run.args(["run", "--host", "emulated", "--timeout", "1"]);
+        for (option, path) in options {
+            run.args([option]).args([path]);
+        }
+        let output = run.args(["true"]).output();
+        assert_eq!(output.status, 125, "{options:?}: {output}");
+        assert_one_line(&output.stderr_text(), words);
+    };
+
+    let irregular = "not a regular file";
+    for (option, as_fifo, as_huge) in [
+        ("--kernel", irregular, "larger than"),
+        ("--host-kernel", irregular, "larger than"),
+        ("--perf", irregular, "larger than"),
+        ("--busybox", irregular, "larger than"),
+        ("--qemu", irregular, "larger than"),
+        ("--replay", irregular, "too large"),
+        ("--copy", "neither a file nor", "larger than"),
+        ("--baseline", "nothing writes", "not the output of"),
+    ] {
+        refusal(&[(option, &fifo)], &["/fifo", as_fifo]);
+        refusal(&[(option, &huge)], &["/huge", as_huge]);
+    }
+    refusal(&[("--kernel", &half)], &["/half", "neither a bzImage"]);
+    refusal(&[("--copy", &half), ("--copy", &other)], &["exceed 2G"]);
+    fs::remove_dir_all(dir).unwrap();
 }
 
 /// A script and a dynamically linked program with spaces in their paths, on a kernel whose PMU
