@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitStatus, Stdio};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -24,9 +24,9 @@ use rustix::system::{RebootCommand, finit_module, reboot, sethostname};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::mailbox::Mailbox;
-use crate::channel::{Encoder, Kind, MAX_PAYLOAD, Sink, Stream, files};
+use crate::channel::{Encoder, Kind, MAX_PAYLOAD, Sink, Stream, pack};
 use crate::emulated::{heartbeat, injection};
-use crate::{exit, selftest};
+use crate::{ending, exit, selftest};
 
 /// The name under which the kernel starts the agent.
 pub const INIT: &str = "/init";
@@ -122,13 +122,20 @@ fn serve() -> Result<()> {
     let job: Job = serde_json::from_slice(&job)?;
     set_up(&job)?;
     let sink: &mut dyn Sink = match &job.role {
-        Role::Guest => Box::leak(Box::new(Mailbox::open()?)),
+        Role::Guest => {
+            if job.send_files {
+                ending::end_when(ending::asked_on_serial_port);
+            }
+            Box::leak(Box::new(Mailbox::open()?))
+        }
         Role::Selftest => return selftest::guest::main(),
         Role::EmulatedHost { modules } => {
             load_kvm(modules)?;
             let port = open_port()?;
             let beats = port.try_clone()?;
-            thread::spawn(|| heartbeat::spread(beats).expect("cannot pass on the heartbeat"));
+            let (ask, asked) = mpsc::channel();
+            thread::spawn(|| heartbeat::spread(beats, ask).expect("cannot pass on the heartbeat"));
+            ending::end_when(move || asked.recv().is_ok());
             // Closing the port could drop messages that are still queued.
             Box::leak(Box::new(Encoder(port)))
         }
@@ -139,10 +146,15 @@ fn serve() -> Result<()> {
     if matches!(job.role, Role::EmulatedHost { .. }) && injection::exit_after_each().is_err() {
         sink.send(Kind::Stderr, NO_BPF.as_bytes())?;
     }
-    let status = execute(&job, sink)?;
+    let mut status = execute(&job, sink)?;
     if job.send_files {
         let out = BufWriter::with_capacity(MAX_PAYLOAD, Stream(sink, Kind::Files));
-        files::pack(job.working_folder(), out).context("cannot send the working folder")?;
+        let packed = pack::pack(job.working_folder(), out);
+        if let Some(error) = packed.context("cannot send the working folder")? {
+            let line = format!("vm-pmu: cannot send every file: {}\n", error.root_cause());
+            sink.send(Kind::Stderr, line.as_bytes())?;
+            status = exit::FAILED;
+        }
     }
     sink.send(Kind::Exit, &[status])
 }
@@ -247,9 +259,10 @@ fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
             scope.spawn(|| forward(stderr, Kind::Stderr, &sink)),
         ];
         let status = reap_until(Pid::from_child(&child));
+        // What a shell started may still be finishing its files.
+        while ending::has_begun() && wait(WaitOptions::empty()).is_ok() {}
         // Processes left in the background would keep the pipes open.
-        // SAFETY: `kill` touches no memory. As init, this process is spared.
-        unsafe { libc::kill(-1, libc::SIGKILL) };
+        ending::signal_all(libc::SIGKILL);
         for pump in pumps {
             pump.join().expect("forwarding does not panic")?;
         }

@@ -16,6 +16,7 @@ use crate::host::HostArgs;
 use crate::pmu::PmuOptions;
 use crate::probe::ProbeArgs;
 use crate::selftest::guest::case_name;
+use crate::timeout::Timeout;
 
 /// One mebibyte.
 pub const MIB: u64 = 1 << 20;
@@ -155,7 +156,7 @@ pub struct MachineArgs {
     /// Memory, such as 512M or 2G [default: room for the files, plus 512M (run) or 2G (emulate)]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub memory: Option<u64>,
-    /// Stop the machine this long after it starts to boot
+    /// End CMD this long after the machine starts to boot. --out still gets its files
     #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
     pub timeout: Option<Duration>,
     /// Add to the kernel's command line (repeatable)
@@ -183,6 +184,12 @@ impl MachineArgs {
             least / MIB
         );
         Ok(memory)
+    }
+
+    /// The time limit of a machine with this much memory.
+    pub fn timeout_for(&self, memory: u64) -> Option<Timeout> {
+        let files = self.out.is_some().then_some(memory);
+        self.timeout.map(|limit| Timeout { limit, files })
     }
 }
 

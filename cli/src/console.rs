@@ -5,6 +5,8 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
+use crate::output::Output;
+
 const KEPT_BYTES: usize = 16 << 10;
 const SHOWN_LINES: usize = 80;
 
@@ -25,7 +27,7 @@ impl Console {
     /// Prints the last lines that have not been shown.
     pub fn show_tail(&mut self) {
         // There is nowhere to report that standard error is closed.
-        let _ = io::stderr().write_all(self.take_tail().as_bytes());
+        let _ = Output::Stderr.write_all(self.take_tail().as_bytes());
     }
 
     fn take_tail(&mut self) -> String {

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! How the command ends: its own exit statuses, which follow timeout(1), and its time limit.
+//! How the command ends: its own exit statuses, which follow timeout(1).
 
 use std::time::Duration;
-use std::{fmt, io, process, thread};
+use std::{fmt, io};
+
+use crate::output;
 
 /// The time limit passed.
 pub const TIMED_OUT: u8 = 124;
@@ -58,17 +60,31 @@ pub fn concerns_machine(error: &anyhow::Error) -> bool {
     !error.is::<OutputClosed>() && !error.is::<CannotWrite>()
 }
 
-/// This program, run in the emulated host, ended with this status.
+/// This program, run in the emulated host or for a turn, ended with this status.
 #[derive(Debug)]
 pub struct Relayed(pub u8);
 
 impl fmt::Display for Relayed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the VMM ended with status {}", self.0)
+        match self.0 {
+            status @ ..128 => write!(f, "the VMM ended with status {status}"),
+            status => write!(f, "signal {} ended the VMM", status - 128),
+        }
     }
 }
 
 impl std::error::Error for Relayed {}
+
+/// Turns the status of such a process into a result.
+pub fn relayed(status: u8) -> anyhow::Result<()> {
+    anyhow::ensure!(status == 0, Relayed(status));
+    Ok(())
+}
+
+/// Whether the time limit caused `error`, in this process or another.
+pub fn is_timeout(error: &anyhow::Error) -> bool {
+    error.is::<TimedOut>() || matches!(error.downcast_ref(), Some(Relayed(TIMED_OUT)))
+}
 
 /// Prints `error` and returns the exit status for it.
 pub fn report(error: &anyhow::Error) -> u8 {
@@ -79,30 +95,12 @@ pub fn report(error: &anyhow::Error) -> u8 {
     if let Some(&Relayed(status @ ..128)) = error.downcast_ref() {
         return status;
     }
-    eprintln!("vm-pmu: {error:#}");
+    output::say(format_args!("{error:#}"));
     if error.is::<TimedOut>() {
         TIMED_OUT
     } else {
         FAILED
     }
-}
-
-/// Ends the process soon after `limit` unless the returned guard is dropped first.
-///
-/// Machines stop themselves at their limit, but cannot while they are blocked on output that
-/// nobody reads. For the same reason this prints nothing.
-pub fn backstop(limit: Option<Duration>) -> impl Sized {
-    const GRACE: Duration = Duration::from_secs(5);
-    let (guard, dropped) = std::sync::mpsc::channel::<()>();
-    if let Some(limit) = limit {
-        thread::spawn(move || {
-            let waited = dropped.recv_timeout(limit + GRACE);
-            if waited == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-                process::exit(TIMED_OUT.into());
-            }
-        });
-    }
-    guard
 }
 
 #[cfg(test)]

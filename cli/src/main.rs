@@ -8,15 +8,18 @@ mod assets;
 mod channel;
 mod console;
 mod emulated;
+mod ending;
 mod exit;
 mod host;
 mod image;
 mod input;
 mod kernel_args;
+mod output;
 mod pmu;
 mod probe;
 mod run;
 mod selftest;
+mod timeout;
 mod vmm;
 
 use std::io::Write;
@@ -27,6 +30,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 
 use crate::args::{Cli, Subcommand};
+use crate::output::Output;
 
 /// The environment variable that filters log lines, in `env_logger`'s syntax.
 const LOG_VARIABLE: &str = "VM_PMU_LOG";
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
     }
     env_logger::Builder::from_env(env_logger::Env::new().filter_or(LOG_VARIABLE, "info"))
         .format(|out, record| writeln!(out, "vm-pmu: {}", record.args()))
+        .target(env_logger::Target::Pipe(Box::new(Output::Stderr)))
         .init();
     ExitCode::from(dispatch(Cli::parse()).unwrap_or_else(|error| exit::report(&error)))
 }

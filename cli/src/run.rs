@@ -5,7 +5,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -15,6 +14,7 @@ use crate::channel::{Encoder, Receiver};
 use crate::emulated::Rerun;
 use crate::host::{self, Host};
 use crate::image::Image;
+use crate::timeout::Timeout;
 use crate::{exit, kernel_args, vmm};
 
 /// Runs a command in a guest and returns its exit status.
@@ -39,13 +39,14 @@ pub fn run(args: RunArgs) -> Result<u8> {
     let initramfs = image.pack(&job)?;
 
     let emulated = host == Host::Emulated || host::is_emulated();
+    let memory = machine.memory_for(initramfs.size(), 512 * MIB)?;
     let mut config = vmm::Config {
         kernel: machine.assets.guest_kernel()?,
         initramfs: initramfs.path(),
         kernel_args: kernel_args::build(emulated, machine.console, &machine.append),
         cpus: machine.cpus,
-        memory: machine.memory_for(initramfs.size(), 512 * MIB)?,
-        timeout: machine.timeout,
+        memory,
+        timeout: machine.timeout_for(memory),
         console: machine.console,
         seccomp: !args.no_seccomp,
         pmu: args.pmu,
@@ -56,34 +57,26 @@ pub fn run(args: RunArgs) -> Result<u8> {
     };
     let mut receiver = Receiver::standard(machine.out.as_deref(), args.stats.as_deref())?;
 
-    let status = match host {
+    let ran = match host {
         Host::Kvm => {
-            let _backstop = exit::backstop(config.timeout);
-            vmm::run(config, &mut receiver)?
+            let _backstop = config.timeout.map(Timeout::backstop);
+            vmm::run(config, &mut receiver)
         }
         Host::Emulated => {
             config.pmu.config().check()?;
             let mut rerun = Rerun::new(&machine.assets)?;
-            rerun.make_room(config.cpus, config.memory, config.timeout);
-            let boot_files: [&mut PathBuf; 2] = [&mut config.kernel, &mut config.initramfs];
-            for file in boot_files.into_iter().chain(config.pmu.files_mut()) {
-                *file = rerun.bring(file)?;
-            }
+            rerun.bring_guest(&mut config)?;
             let config = serde_json::to_string(&config)?;
-            rerun.run(&["boot", &config], Some(&mut receiver))?
+            let status = rerun.run(&["boot", &config], Some(&mut receiver));
+            status.and_then(exit::relayed)
         }
     };
-    if status != 0 {
-        // The VMM has said why, unless a signal ended it.
-        anyhow::ensure!(status < 128, "signal {} ended the VMM", status - 128);
-        return Ok(status);
-    }
-    receiver.finish()
+    receiver.finish(ran)
 }
 
 /// Boots the guest that `config` describes in JSON, and relays its messages on standard output.
 pub fn boot(config: &str) -> Result<u8> {
     let config = serde_json::from_str(config).context("cannot parse the guest's configuration")?;
     let unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    vmm::run(config, &mut Encoder(unbuffered))
+    vmm::run(config, &mut Encoder(unbuffered)).map(|()| 0)
 }

@@ -5,9 +5,10 @@
 //! A message is a [`Header`] and a payload. It leaves our guests through the [`mailbox`], and the
 //! emulated host as a byte stream on a virtio serial port.
 
-pub mod files;
 pub mod mailbox;
+pub mod pack;
 mod receiver;
+mod unpack;
 
 use std::io::{self, Write};
 
@@ -84,6 +85,7 @@ pub struct Decoder<'a> {
     sink: &'a mut dyn Sink,
     pending: Vec<u8>,
     exited: bool,
+    file_bytes: u64,
 }
 
 impl<'a> Decoder<'a> {
@@ -92,6 +94,7 @@ impl<'a> Decoder<'a> {
             sink,
             pending: Vec::new(),
             exited: false,
+            file_bytes: 0,
         }
     }
 
@@ -106,10 +109,18 @@ impl<'a> Decoder<'a> {
             };
             self.sink.send(header.kind, payload)?;
             self.exited |= header.kind == Kind::Exit;
+            if header.kind == Kind::Files {
+                self.file_bytes += header.len as u64;
+            }
             rest = after;
         }
         self.pending.drain(..self.pending.len() - rest.len());
         Ok(())
+    }
+
+    /// How many bytes of files have passed.
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes
     }
 
     /// Whether the exit status has passed.

@@ -3,13 +3,17 @@
 //! The user's end of the channel.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Seek, Write};
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
-use super::{Kind, Sink, files};
-use crate::exit::{CannotWrite, OutputClosed};
+use super::unpack::unpack;
+use super::{Kind, Sink};
+use crate::exit::{self, CannotWrite, OutputClosed, TimedOut};
+use crate::output::{self, Output};
+
+const NO_STATUS: &str = "the machine sent no exit status";
 
 /// Delivers a machine's messages to our standard streams, `--out` and `--stats`.
 pub struct Receiver {
@@ -37,12 +41,32 @@ impl Receiver {
         })
     }
 
-    /// Unpacks the files and returns the command's exit status.
-    pub fn finish(self) -> Result<u8> {
-        let status = self.status.context("the machine sent no exit status")?;
-        if let Some((dir, mut archive)) = self.out {
-            archive.rewind()?;
-            files::unpack(BufReader::new(archive), &dir)?;
+    /// Unpacks the files that have arrived, however the machine `ran`. Returns the command's exit
+    /// status, if all went well.
+    pub fn finish(self, ran: Result<()>) -> Result<u8> {
+        let Some((dir, archive)) = self.out else {
+            return ran.and(self.status.context(NO_STATUS));
+        };
+        // The status follows the files.
+        let complete = self.status.is_some();
+        let troubles = unpack(BufReader::new(archive), complete, &dir);
+        troubles.named.iter().for_each(output::say);
+        if troubles.count > troubles.named.len() {
+            output::say(format!(
+                "and {} more",
+                troubles.count - troubles.named.len()
+            ));
+        }
+        if !complete && ran.as_ref().is_err_and(exit::is_timeout) {
+            output::say("the machine did not answer in time, so --out may lack files");
+        }
+        ran?;
+        if let Some(limit) = output::dropped_after() {
+            bail!(TimedOut(limit));
+        }
+        let status = self.status.context(NO_STATUS)?;
+        if troubles.count > 0 {
+            bail!("the command's status was {status}, but not all of its files are in their place");
         }
         Ok(status)
     }
@@ -51,8 +75,8 @@ impl Receiver {
 impl Sink for Receiver {
     fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         match (kind, &mut self.out, &mut self.stats) {
-            (Kind::Stdout, ..) => print(io::stdout(), payload)?,
-            (Kind::Stderr, ..) => print(io::stderr(), payload)?,
+            (Kind::Stdout, ..) => print(Output::Stdout, payload)?,
+            (Kind::Stderr, ..) => print(Output::Stderr, payload)?,
             (Kind::Exit, ..) => self.status = payload.first().copied(),
             (Kind::Files, Some((dir, archive)), _) => archive
                 .write_all(payload)
@@ -67,8 +91,8 @@ impl Sink for Receiver {
     }
 }
 
-fn print(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
-    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+fn print(mut stream: Output, bytes: &[u8]) -> Result<()> {
+    match stream.write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
         result => result.context(CannotWrite("our standard streams".into())),
     }

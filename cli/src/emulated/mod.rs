@@ -20,6 +20,7 @@ use crate::args::{MIB, MachineArgs, least_memory};
 use crate::assets::Assets;
 use crate::channel::{Decoder, Kind, Receiver, Sink};
 use crate::image::{self, Image};
+use crate::timeout::Timeout;
 use crate::{input, vmm};
 
 /// Where `emulate` has the guest's kernel.
@@ -45,19 +46,20 @@ pub fn emulate(args: &MachineArgs) -> Result<u8> {
         job.env.push((name.into(), path.into()));
     }
     let initramfs = image.pack(&job)?;
+    let memory = args.memory_for(initramfs.size(), 2048 * MIB)?;
     let machine = Machine {
         qemu: args.assets.qemu()?,
         kernel,
         cpus: args.cpus,
-        memory: args.memory_for(initramfs.size(), 2048 * MIB)?,
+        memory,
         initramfs,
-        timeout: args.timeout,
+        timeout: args.timeout_for(memory),
         append: args.append.clone(),
         console: args.console,
     };
     let mut receiver = Receiver::standard(args.out.as_deref(), None)?;
-    machine.run(&mut receiver)?;
-    receiver.finish()
+    let ran = machine.run(&mut receiver);
+    receiver.finish(ran)
 }
 
 /// Adds KVM to `image`. Returns the kernel that it belongs to, and a job that loads it.
@@ -81,7 +83,7 @@ pub struct Rerun<'a> {
     files: usize,
     cpus: u8,
     guest_memory: u64,
-    timeout: Option<Duration>,
+    guest_timeout: Option<Timeout>,
 }
 
 impl<'a> Rerun<'a> {
@@ -92,21 +94,16 @@ impl<'a> Rerun<'a> {
             files: 0,
             cpus: 1,
             guest_memory: 0,
-            timeout: None,
+            guest_timeout: None,
         })
-    }
-
-    /// Sizes the emulated host for a guest with these limits.
-    pub fn make_room(&mut self, cpus: u8, memory: u64, timeout: Option<Duration>) {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        self.cpus = cpus.min(cores.try_into().unwrap_or(u8::MAX));
-        self.guest_memory = memory;
-        self.timeout = timeout.map(|timeout| timeout + EXTRA_TIME);
     }
 
     /// Makes room for a guest and brings its files, whose paths in `guest` become the copies'.
     pub fn bring_guest(&mut self, guest: &mut vmm::Config) -> Result<()> {
-        self.make_room(guest.cpus, guest.memory, guest.timeout);
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        self.cpus = guest.cpus.min(cores.try_into().unwrap_or(u8::MAX));
+        self.guest_memory = guest.memory;
+        self.guest_timeout = guest.timeout;
         let boot_files = [&mut guest.kernel, &mut guest.initramfs];
         for file in boot_files.into_iter().chain(guest.pmu.files_mut()) {
             *file = self.bring(file)?;
@@ -115,7 +112,7 @@ impl<'a> Rerun<'a> {
     }
 
     /// Brings a file along, and returns its path inside.
-    pub fn bring(&mut self, file: &Path) -> Result<PathBuf> {
+    fn bring(&mut self, file: &Path) -> Result<PathBuf> {
         input::open(file, input::MAX_SIZE)
             .with_context(|| format!("cannot use {}", file.display()))?;
         self.files += 1;
@@ -139,7 +136,9 @@ impl<'a> Rerun<'a> {
             cpus: self.cpus,
             memory: rerun_memory(initramfs.size(), self.guest_memory),
             initramfs,
-            timeout: self.timeout,
+            timeout: self
+                .guest_timeout
+                .map(|guest| Timeout::plain(guest.longest() + EXTRA_TIME)),
             append: Vec::new(),
             console: false,
         };
@@ -147,8 +146,9 @@ impl<'a> Rerun<'a> {
             receiver: Receiver::standard(None, None)?,
             stdout: messages.map(Decoder::new),
         };
-        machine.run(&mut relay)?;
-        relay.receiver.finish()
+        self.guest_timeout.inspect(|guest| guest.limit_output());
+        let ran = machine.run(&mut relay);
+        relay.receiver.finish(ran)
     }
 }
 

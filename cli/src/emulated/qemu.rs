@@ -22,6 +22,7 @@ use crate::console::Console;
 use crate::exit::{self, TimedOut};
 use crate::image::Initramfs;
 use crate::kernel_args;
+use crate::timeout::Timeout;
 
 /// The emulated host, ready to boot.
 pub struct Machine {
@@ -31,7 +32,7 @@ pub struct Machine {
     /// The number of CPUs that run the command.
     pub cpus: u8,
     pub memory: u64,
-    pub timeout: Option<Duration>,
+    pub timeout: Option<Timeout>,
     pub append: Vec<String>,
     pub console: bool,
 }
@@ -39,7 +40,7 @@ pub struct Machine {
 impl Machine {
     /// Boots the machine, and passes its agent's messages to `sink` up to the exit status.
     pub fn run(&self, sink: &mut dyn Sink) -> Result<()> {
-        let _backstop = exit::backstop(self.timeout);
+        let _backstop = self.timeout.map(Timeout::backstop);
         let (channel, their_channel) = UnixStream::pair()?;
         let (mut log, their_log) = io::pipe()?;
         let mut qemu = self
@@ -70,12 +71,21 @@ impl Machine {
         let mut buffer = vec![0; MAX_PAYLOAD];
         let mut last_beat = start;
         channel.set_read_timeout(Some(heartbeat::INTERVAL))?;
-        while !decoder.exited() {
-            if let Some(limit) = self.timeout.filter(|limit| start.elapsed() >= *limit) {
-                bail!(TimedOut(limit));
+        loop {
+            let passed = self
+                .timeout
+                .filter(|timeout| start.elapsed() >= timeout.limit);
+            let is_over = |timeout: &Timeout| {
+                decoder.exited() || start.elapsed() >= timeout.hard_stop(decoder.file_bytes())
+            };
+            if let Some(timeout) = passed.filter(is_over) {
+                bail!(TimedOut(timeout.limit));
+            }
+            if decoder.exited() {
+                return Ok(());
             }
             if last_beat.elapsed() >= heartbeat::INTERVAL {
-                heartbeat::beat(&channel);
+                heartbeat::beat(&channel, passed.is_some());
                 last_beat = Instant::now();
             }
             use io::ErrorKind::{ConnectionReset, Interrupted, WouldBlock};
@@ -92,7 +102,6 @@ impl Machine {
                 Err((_, error)) => return Err(error).context("cannot read from QEMU"),
             }
         }
-        Ok(())
     }
 
     /// QEMU's standard input is to be the agent's channel, and its standard output the console.

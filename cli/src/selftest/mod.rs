@@ -26,6 +26,7 @@ use crate::channel::{Encoder, Kind, Receiver, Sink, Stream};
 use crate::emulated::Rerun;
 use crate::host::{self, Host};
 use crate::image::{Image, Initramfs};
+use crate::timeout::Timeout;
 use crate::{exit, kernel_args, vmm};
 
 /// The most TAP that a guest may send.
@@ -128,7 +129,7 @@ fn run(args: SelftestArgs, sink: &mut dyn Sink) -> Result<()> {
             kernel_args: kernel_args::build(emulated, args.console, &args.append),
             cpus: args.cpus,
             memory: least_memory(initramfs.size()) + (64 + 4 * u64::from(args.cpus)) * MIB,
-            timeout: Some(args.timeout),
+            timeout: Some(Timeout::plain(args.timeout)),
             console: args.console,
             seccomp: true,
             pmu: args.pmu,
@@ -140,16 +141,13 @@ fn run(args: SelftestArgs, sink: &mut dyn Sink) -> Result<()> {
         cases: args.case.into_iter().map(String::from).collect(),
     };
     if host == Host::Kvm {
-        let _backstop = exit::backstop(Some(args.timeout + Duration::from_secs(1)));
+        let _backstop = Timeout::plain(args.timeout + Duration::from_secs(1)).backstop();
         return boot_plan(plan, sink);
     }
     let mut rerun = Rerun::new(&args.assets)?;
     rerun.bring_guest(&mut plan.guest)?;
     let plan = serde_json::to_string(&plan)?;
-    match rerun.run(&["boot-selftest", &plan], Some(sink))? {
-        0 => Ok(()),
-        status => Err(exit::Relayed(status).into()),
-    }
+    exit::relayed(rerun.run(&["boot-selftest", &plan], Some(sink))?)
 }
 
 /// Carries out a [`Plan`] in JSON, and relays the guest's messages on standard output.

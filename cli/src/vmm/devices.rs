@@ -4,6 +4,7 @@
 
 use std::io;
 use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, bail, ensure};
@@ -42,6 +43,8 @@ pub struct Devices<'a> {
     memory: &'a GuestMemoryMmap,
     serial: Mutex<Serial<Interrupt, NoEvents, &'a mut Console>>,
     sink: Mutex<&'a mut dyn Sink>,
+    file_bytes: AtomicU64,
+    asked_to_end: AtomicBool,
 }
 
 impl<'a> Devices<'a> {
@@ -58,12 +61,30 @@ impl<'a> Devices<'a> {
             memory: &vm.memory,
             serial: Mutex::new(serial),
             sink: Mutex::new(sink),
+            file_bytes: AtomicU64::default(),
+            asked_to_end: AtomicBool::default(),
         })
     }
 
     /// The only state that the devices have.
     pub fn into_serial_state(self) -> SerialState {
         lock(&self.serial).state()
+    }
+
+    /// Types a line on the serial port, on which the agent ends the command and sends its files.
+    pub fn ask_to_end(&self) {
+        self.asked_to_end.store(true, Ordering::Relaxed);
+        // A full queue holds the request already.
+        let _ = lock(&self.serial).enqueue_raw_bytes(b"\n");
+    }
+
+    pub fn has_asked_to_end(&self) -> bool {
+        self.asked_to_end.load(Ordering::Relaxed)
+    }
+
+    /// How many bytes of files the guest has sent.
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes.load(Ordering::Relaxed)
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
@@ -103,6 +124,9 @@ impl<'a> Devices<'a> {
         self.memory
             .read_slice(&mut payload, GuestAddress(mailbox::BUFFER))?;
         lock(&self.sink).send(kind, &payload)?;
+        if kind == Kind::Files {
+            self.file_bytes.fetch_add(len as u64, Ordering::Relaxed);
+        }
         Ok(match kind {
             Kind::Exit => ControlFlow::Break(()),
             _ => ControlFlow::Continue(()),
@@ -132,6 +156,8 @@ mod tests {
             memory: &allocate(1 << 20, None).unwrap(),
             serial: Mutex::new(Serial::new(interrupt, &mut console)),
             sink: Mutex::new(&mut messages),
+            file_bytes: AtomicU64::default(),
+            asked_to_end: AtomicBool::default(),
         });
         messages
     }

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use self::baseline::Baseline;
@@ -35,6 +35,10 @@ use crate::channel::{Kind, Sink};
 use crate::console::Console;
 use crate::exit::{TimedOut, concerns_machine};
 use crate::pmu::PmuOptions;
+use crate::timeout::Timeout;
+
+/// The guest's agent may not be listening yet, so it is asked to end the command this often.
+const ASK_EVERY: Duration = Duration::from_millis(250);
 
 /// Everything that defines a guest.
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,7 +50,7 @@ pub struct Config {
     pub cpus: u8,
     /// The size of RAM, in bytes.
     pub memory: u64,
-    pub timeout: Option<Duration>,
+    pub timeout: Option<Timeout>,
     /// Whether to show the console as it arrives.
     pub console: bool,
     /// Whether to confine the vCPU threads.
@@ -74,12 +78,10 @@ pub struct Totals {
 
 /// Runs a guest until its agent has sent an exit status. `sink` gets the agent's messages, and
 /// then the totals, even if the guest failed.
-///
-/// Returns zero, or the exit status of another process that has said why it failed.
-pub fn run(config: Config, sink: &mut dyn Sink) -> Result<u8> {
+pub fn run(config: Config, sink: &mut dyn Sink) -> Result<()> {
     match (config.respawn_every, &config.turn) {
         (Some(_), None) => respawn::take_turns(config, sink),
-        _ => run_here(&config, sink).map(|()| 0),
+        _ => run_here(&config, sink),
     }
 }
 
@@ -102,7 +104,8 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
 
     let mut console = Console::new(config.console);
     let devices = Devices::new(&vm, &serial, &mut console, sink)?;
-    let result = run_vcpus(&mut vcpus, &devices, config);
+    let mut result = run_vcpus(&mut vcpus, &devices, config);
+    let timed_out = config.timeout.filter(|_| devices.has_asked_to_end());
     let serial = devices.into_serial_state();
 
     let unfinished = result.is_ok() && !vcpus.iter().any(|vcpu| vcpu.has_finished());
@@ -118,6 +121,9 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
         });
     }
 
+    if let (Ok(()), Some(timeout)) = (&result, timed_out) {
+        result = Err(TimedOut(timeout.limit).into());
+    }
     if result.as_ref().is_err_and(concerns_machine) {
         console.show_tail();
     }
@@ -144,7 +150,7 @@ fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<(
             threads.push(thread.spawn_scoped(scope, move || vcpu.run(devices, control, filter))?);
             Ok(())
         });
-        let waited = started.and_then(|()| watch(control, config));
+        let waited = started.and_then(|()| watch(control, devices, config));
         control.stop_all();
         let results = threads.into_iter().map(|thread| {
             let panicked = |_| anyhow::anyhow!("a vCPU thread panicked");
@@ -154,19 +160,32 @@ fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<(
     })
 }
 
-/// Returns when a vCPU has ended or the turn is over. Meanwhile it wakes vCPUs to migrate.
-fn watch(control: &Control, config: &Config) -> Result<()> {
+/// Returns when a vCPU has ended or the turn is over. Meanwhile it wakes vCPUs to migrate, and
+/// enforces the time limit.
+fn watch(control: &Control, devices: &Devices, config: &Config) -> Result<()> {
     let started = Instant::now();
-    let earlier = config.turn.as_ref().map_or(Duration::ZERO, |t| t.earlier);
+    let earlier = config.turn.as_ref().map(|t| (t.earlier, t.file_bytes));
+    let (earlier, earlier_bytes) = earlier.unwrap_or_default();
     loop {
-        let left = |limit: Duration| limit.saturating_sub(started.elapsed());
-        let life = config.timeout.map(|all| left(all.saturating_sub(earlier)));
-        let turn = config.respawn_every.map(left);
-        if life == Some(Duration::ZERO) {
-            bail!(TimedOut(config.timeout.unwrap_or_default()));
+        let age = earlier + started.elapsed();
+        let passed = config.timeout.filter(|timeout| age >= timeout.limit);
+        let life = match passed {
+            None => config.timeout.map(|timeout| timeout.limit - age),
+            Some(timeout) => {
+                let hard_stop = timeout.hard_stop(earlier_bytes + devices.file_bytes());
+                ensure!(age < hard_stop, TimedOut(timeout.limit));
+                devices.ask_to_end();
+                Some(ASK_EVERY)
+            }
+        };
+        let turn = config
+            .respawn_every
+            .map(|turn| turn.saturating_sub(started.elapsed()));
+        if turn == Some(Duration::ZERO) {
+            return Ok(());
         }
         let limit = [life, turn, config.migrate_every].into_iter().flatten();
-        if turn == Some(Duration::ZERO) || wait::until_ended(control.ended(), limit.min())? {
+        if wait::until_ended(control.ended(), limit.min())? {
             return Ok(());
         }
         control.interrupt_all();

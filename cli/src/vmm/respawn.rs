@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Config;
 use super::snapshot::Snapshot;
 use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
+use crate::exit;
 
 /// One process's share of a guest's life.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +29,8 @@ pub struct Turn {
     snapshot: PathBuf,
     /// The time that the earlier turns took.
     pub earlier: Duration,
+    /// The bytes of files that they sent.
+    pub file_bytes: u64,
 }
 
 impl Turn {
@@ -46,8 +49,8 @@ impl Turn {
     }
 }
 
-/// Runs turns until the guest has ended. Returns the exit status of the last.
-pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<u8> {
+/// Runs turns until the guest has ended.
+pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<()> {
     let memory = memfd_create("memory", MemfdFlags::CLOEXEC)?;
     let snapshot = memfd_create("snapshot", MemfdFlags::CLOEXEC)?;
     let path = |fd| PathBuf::from(format!("/proc/{}/fd/{fd}", process::id()));
@@ -58,6 +61,7 @@ pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<u8> {
             memory: path(memory.as_raw_fd()),
             snapshot: path(snapshot.as_raw_fd()),
             earlier: started.elapsed(),
+            file_bytes: decoder.file_bytes(),
         });
         let mut child = Command::new("/proc/self/exe")
             .args(["boot", &serde_json::to_string(&config)?])
@@ -72,7 +76,7 @@ pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<u8> {
         let code = status.code();
         let code = code.with_context(|| format!("the VMM ended with {status}"))?;
         if code != 0 || decoder.exited() {
-            return Ok(code as u8);
+            return exit::relayed(code as u8);
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::exit;
 
 const OWN_CALLS: &[c_long] = &[
     // Devices and the log.
+    libc::SYS_ppoll,
     libc::SYS_write,
     // The allocator.
     libc::SYS_brk,

@@ -112,7 +112,7 @@ fn nothing_leads_out_of_the_out_folder() {
 }
 
 #[test]
-fn links_already_in_the_out_folder_are_not_followed() {
+fn links_already_in_the_out_folder_are_not_followed_and_cost_no_file() {
     let outside = scratch("links-outside");
     fs::write(outside.join("file"), "untouched").unwrap();
     let mut run = Run::new("links");
@@ -129,12 +129,12 @@ fn links_already_in_the_out_folder_are_not_followed() {
     assert_eq!(output.stdout_text(), "new\n", "{output}");
     assert_eq!(names_in(&outside), ["file"]);
     assert_eq!(read(outside.join("file")), b"untouched");
-    // The files either arrive, or the run says that they did not.
-    assert_eq!(
-        output.status == 0,
-        out.join("folder/other").exists(),
-        "{output}"
-    );
+    // Every file arrives, and the run says where.
+    for name in ["file", "folder.new-1/file", "folder.new-1/other"] {
+        assert_eq!(read(out.join(name)), b"new\n");
+    }
+    assert_eq!(output.status, 125, "{output}");
+    assert!(output.stderr_text().contains("folder.new-1"), "{output}");
 }
 
 #[test]
@@ -163,16 +163,18 @@ fn live_processes(session: u32) -> Vec<String> {
         .collect()
 }
 
+const IDLE: &str = "echo up; while :; do sleep 1; done";
+
 /// Runs an endless guest in a session of its own, and calls `interrupt` once it is up. Asserts
 /// that no process of the session outlives the command.
-fn run_endless(name: &str, seconds: &str, interrupt: impl FnOnce(&Child)) -> Output {
-    let mut run = Run::new(name);
-    run.args(["run", "--timeout", seconds]).args([
-        "--",
-        "sh",
-        "-c",
-        "echo up; while :; do sleep 1; done",
-    ]);
+fn run_endless(
+    run: &mut Run,
+    options: &str,
+    script: &str,
+    interrupt: impl FnOnce(&Child),
+) -> Output {
+    run.args(options.split(' '))
+        .args(["--", "sh", "-c", script]);
     let command = run.command().stdout(Stdio::piped());
     // SAFETY: Both calls are async-signal-safe.
     unsafe {
@@ -213,24 +215,82 @@ fn signal(target: i32, signal: i32) {
 #[test]
 fn ctrl_c_leaves_no_process() {
     // A terminal signals the whole process group.
-    let output = run_endless("ctrl-c", "300", |child| {
-        signal(-(child.id() as i32), libc::SIGINT)
-    });
+    let output = run_endless(
+        &mut Run::new("ctrl-c"),
+        "run --timeout 300",
+        IDLE,
+        |child| signal(-(child.id() as i32), libc::SIGINT),
+    );
     assert_eq!(output.status, 128 + libc::SIGINT, "{output}");
 }
 
 #[test]
 #[ignore = "one more boot"]
 fn being_killed_leaves_no_process() {
-    let output = run_endless("killed", "300", |child| {
-        signal(child.id() as i32, libc::SIGKILL)
-    });
+    let output = run_endless(
+        &mut Run::new("killed"),
+        "run --timeout 300",
+        IDLE,
+        |child| signal(child.id() as i32, libc::SIGKILL),
+    );
     assert_eq!(output.status, 128 + libc::SIGKILL, "{output}");
 }
 
-#[test]
-fn timeout_leaves_no_process() {
-    let output = run_endless("timeout", "40", |_| ());
+/// Leaves one file, and a process that needs a moment to write another when it is told to end.
+const WRITER: &str = "
+    echo whole >early
+    sh -c 'trap \"sleep 1; echo whole >late; exit\" TERM; echo up; while :; do sleep 1; done' &";
+
+/// Runs [`WRITER`] and then `script` until the timeout. Nobody reads more than its first line.
+#[track_caller]
+fn assert_files_outlive_timeout(name: &str, command: &str, script: &str) {
+    let mut run = Run::new(name);
+    let options = format!("{command} --timeout 40 --out out");
+    let output = run_endless(&mut run, &options, &format!("{WRITER}\n{script}"), |_| ());
     assert_eq!(output.status, 124, "{output}");
-    assert!(output.stderr_text().contains("timed out"), "{output}");
+    let log = output.stderr_text();
+    assert!(log.contains("timed out") && !log.contains("lack"), "{log}");
+    for name in ["early", "late"] {
+        assert_eq!(read(run.dir().join("out").join(name)), b"whole\n");
+    }
+}
+
+#[test]
+fn timeout_leaves_every_file_and_no_process() {
+    assert_files_outlive_timeout("timeout", "run", "wait");
+}
+
+/// Keeps the CPU busy, ignores SIGTERM and fills standard output.
+const UNRULY: &str = "
+    sleep 5
+    trap '' TERM
+    for _ in $(seq 30); do while :; do :; done & done
+    yes";
+
+#[test]
+#[ignore = "long"]
+fn files_outlive_the_timeout_of_an_unruly_command() {
+    assert_files_outlive_timeout("timeout-unruly", "run", UNRULY);
+}
+
+#[test]
+#[ignore = "long"]
+fn files_outlive_the_timeout_of_the_emulated_host() {
+    assert_files_outlive_timeout("timeout-emulate", "emulate", UNRULY);
+}
+
+#[test]
+#[ignore = "long"]
+fn files_outlive_the_timeout_of_a_guest_that_moves() {
+    assert_files_outlive_timeout("timeout-respawn", "run --respawn-every 2000", "wait");
+}
+
+#[test]
+#[ignore = "long"]
+fn a_guest_that_does_not_answer_is_stopped() {
+    let script = "stty -F /dev/ttyS0 -cread; echo up; sleep 1000";
+    let options = "run --timeout 40 --out out";
+    let output = run_endless(&mut Run::new("timeout-deaf"), options, script, |_| ());
+    assert_eq!(output.status, 124, "{output}");
+    assert!(output.stderr_text().contains("may lack files"), "{output}");
 }
