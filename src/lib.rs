@@ -58,9 +58,7 @@
 //! In the repository, `examples/embed` is a whole VMM, `docs/embedding.md` has the rules and limits,
 //! and `docs/threat-model.md` says what a hostile guest can do.
 
-#[macro_use]
-mod logging;
-
+mod counting;
 mod device;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -70,19 +68,21 @@ mod kvm;
 #[cfg(feature = "serde")]
 mod names;
 mod sample;
+mod sampling;
 #[cfg(test)]
 mod skipped;
-mod source;
 mod spec;
 mod stats;
+mod sys;
 mod trace;
 #[cfg(test)]
 mod tracee;
+mod warnings;
 
+pub use counting::hardware::{EventPolicy, EventPolicyError};
 pub use device::{Feature, Features, StateError, UnknownName};
 pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};
 pub use kvm::{Syscall, Thread};
-pub use source::hardware::{EventPolicy, EventPolicyError};
-pub use source::perf::file::ReplayError;
-pub use spec::model::Model;
+pub use sampling::perf::file::ReplayError;
+pub use spec::models::Model;
 pub use stats::{Exits, Faults, Stats};

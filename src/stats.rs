@@ -4,6 +4,17 @@
 
 use std::ops::AddAssign;
 
+/// Adds without overflowing, as a guest with a period of 1 chooses how fast some totals grow.
+trait Total {
+    fn add(&mut self, other: Self);
+}
+
+impl Total for u64 {
+    fn add(&mut self, other: Self) {
+        *self = self.saturating_add(other);
+    }
+}
+
 macro_rules! totals {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
         $(#[$doc])*
@@ -14,9 +25,15 @@ macro_rules! totals {
             $($(#[$field_doc])* pub $field: $type,)*
         }
 
+        impl Total for $name {
+            fn add(&mut self, other: Self) {
+                *self += other;
+            }
+        }
+
         impl AddAssign for $name {
             fn add_assign(&mut self, other: Self) {
-                $(self.$field += other.$field;)*
+                $(Total::add(&mut self.$field, other.$field);)*
             }
         }
     };
@@ -69,8 +86,10 @@ totals! {
         samples: u64,
         /// Interrupts that were delivered.
         pmis: u64,
-        /// Samples that the guest asked for and did not get.
+        /// Periods of a sampling counter for which the guest got no sample.
         dropped: u64,
+        /// Periods for which it got a copy of the sample that ended a later one.
+        repeated: u64,
         /// Samples that came from the host's records, or from a recording.
         records: u64,
         /// Records that the host's kernel lost.

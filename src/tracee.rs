@@ -288,8 +288,8 @@ impl Vcpu for Tracee {
         None
     }
 
-    fn is_diverted(&self) -> bool {
-        false
+    fn is_traceable(&self) -> bool {
+        true
     }
 }
 

@@ -40,7 +40,10 @@ fn main() -> ExitCode {
         agent::main();
     }
     env_logger::Builder::from_env(env_logger::Env::new().filter_or(LOG_VARIABLE, "info"))
-        .format(|out, record| writeln!(out, "vm-pmu: {}", record.args()))
+        .format(|out, record| {
+            let message = pmu::in_terms_of_options(record.args().to_string());
+            writeln!(out, "vm-pmu: {message}")
+        })
         .target(env_logger::Target::Pipe(Box::new(Output::Stderr)))
         .init();
     ExitCode::from(dispatch(Cli::parse()).unwrap_or_else(|error| exit::report(&error)))

@@ -14,7 +14,7 @@ use vm_pmu::{Counters, Feature, Features, Model, Offer};
 use crate::assets::Assets;
 use crate::emulated::Rerun;
 use crate::host::{self, Host, HostArgs};
-use crate::pmu::PmuOptions;
+use crate::pmu::{Identity, PmuOptions};
 
 #[derive(Debug, clap::Args)]
 pub struct ProbeArgs {
@@ -23,7 +23,7 @@ pub struct ProbeArgs {
     json: bool,
     /// Report for this model [default: as for run]
     #[arg(long)]
-    model: Option<Model>,
+    model: Option<Identity>,
     #[command(flatten)]
     host: HostArgs,
     #[command(flatten)]
@@ -81,11 +81,8 @@ pub fn probe(args: &ProbeArgs) -> Result<u8> {
     if args.host.choose() == Host::Emulated {
         let mut words = vec!["probe"];
         words.extend(args.json.then_some("--json"));
-        words.extend(
-            args.model
-                .iter()
-                .flat_map(|model| ["--model", model.name()]),
-        );
+        let model = args.model.map(|model| format!("--model={model}"));
+        words.extend(model.as_deref());
         return Rerun::new(&args.assets)?.run(&words, None);
     }
     let report = examine(args.model)?;
@@ -97,7 +94,7 @@ pub fn probe(args: &ProbeArgs) -> Result<u8> {
     Ok(0)
 }
 
-fn examine(model: Option<Model>) -> Result<Report> {
+fn examine(model: Option<Identity>) -> Result<Report> {
     let kvm = host::open_kvm()?;
     let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
     let host = vm_pmu::Host::probe(&kvm)?;
@@ -107,7 +104,7 @@ fn examine(model: Option<Model>) -> Result<Report> {
             counters,
             ..PmuOptions::default()
         };
-        host.offer(&cpuid, &options.config())
+        host.offer(&cpuid, &options.config_on(&host, &cpuid))
     };
     let default = offer(None)?;
     let source = |counters: &Counters| SourceReport::new(*counters, offer(Some(*counters)));

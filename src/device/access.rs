@@ -7,9 +7,9 @@ use super::lbr::Stack;
 use super::registers::{Control, Register, Width, flag, global_bit, global_bits};
 use super::{Device, GeneralProtection, Source, amd, intel};
 use crate::sample::{CounterId, CounterSet};
+use crate::spec::identity::Vendor;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};
 use crate::spec::lbr::LBR_DEPTHS;
-use crate::spec::model::Vendor;
 
 impl Device {
     pub(crate) fn read_msr(
@@ -60,6 +60,7 @@ impl Device {
         Some(match register {
             Register::Counter(id, _) => self.counters[id].read(source),
             Register::Control(Control::IbsOp, _) => self.read_ibs_op(source),
+            Register::Control(Control::IbsData(place), _) => self.read_ibs_data(place),
             Register::Control(control, _) => *self.controls.slot(control),
             Register::Constant(value) => value,
             Register::Status => self.status(source),
@@ -95,11 +96,7 @@ impl Device {
                 let slots = self.counters[id].read(source);
                 self.metrics.write(value, slots, source);
             }
-            Register::Idle(measurement) => {
-                if value != 0 {
-                    measurement.log();
-                }
-            }
+            Register::Idle(what) => self.unmeasured.insert_if(value != 0, what),
             Register::Control(Control::IbsOp, writable) if value & !writable == 0 => {
                 self.write_ibs_op(value, source)
             }

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::counters::Setting;
 use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
+use super::unmeasured::Unmeasured;
 use super::{Profile, ibs};
 use crate::sample::CounterId;
 use crate::spec::amd::*;
@@ -117,12 +118,12 @@ pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> 
     let select = controls.select[usize::from(number)];
     let (mut selector, setting) = decode_select(select);
     selector.code |= ((select & PERF_CTL_EVENT_HIGH) >> 24) as u16;
-    // No source tells apart the guests of a guest.
     let guest_only = select & (PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY) == PERF_CTL_GUEST_ONLY;
     let counts = selector.code != EVENT_MERGE && !guest_only;
     Setting {
         event: counts.then(|| profile.generation.classify(selector)),
         released: controls.global & global_bit(id) != 0,
+        refusal: guest_only.then_some(Unmeasured::NestedGuests),
         ..setting
     }
 }

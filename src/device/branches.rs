@@ -3,7 +3,6 @@
 //! Recording the branches that a source reports.
 
 use super::counters::Counter;
-use super::unmeasured::Unmeasured;
 use super::{Device, Feature, Source, lbr};
 use crate::sample::{Branch, BranchFilter, BranchKind, BranchStack};
 use crate::spec::intel::GLOBAL_LBR_FROZEN;
@@ -18,16 +17,24 @@ impl Device {
         self.recording().map(|(_, filter)| filter)
     }
 
-    fn recording(&self) -> Option<(LbrFormat, BranchFilter)> {
+    fn requested(&self) -> Option<(LbrFormat, BranchFilter)> {
         let format = self.profile.lbr()?;
         let filter = lbr::filter(format, &self.controls, self.branches.depth() as u8)?;
-        // The legacy LBR cannot hide this mode, and part of a call history would pass for all of
-        // it.
-        if filter.call_stack && !self.profile.has(Feature::LbrCallStack) {
-            Unmeasured::CallStacks.log();
-            return None;
-        }
-        (self.flags & GLOBAL_LBR_FROZEN == 0).then_some((format, filter))
+        Some((format, filter))
+    }
+
+    /// The legacy LBR cannot hide call-stack mode, and part of a call history would pass for all of
+    /// it. So without a source it records nothing.
+    pub(super) fn lacks_call_stacks(&self) -> bool {
+        !self.profile.has(Feature::LbrCallStack)
+            && self
+                .requested()
+                .is_some_and(|(_, filter)| filter.call_stack)
+    }
+
+    fn recording(&self) -> Option<(LbrFormat, BranchFilter)> {
+        let stopped = self.flags & GLOBAL_LBR_FROZEN != 0 || self.lacks_call_stacks();
+        self.requested().filter(|_| !stopped)
     }
 
     /// Records a branch that the guest has just taken, if it passes the filter.

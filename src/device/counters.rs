@@ -6,7 +6,9 @@
 //! Wrapping and delivery are separate steps, because sources skid and the host spaces samples out:
 //! a counter that wrapped is *due* until its overflow is served, and counts on meanwhile.
 
-use super::{Program, Source};
+use super::backlog::Backlog;
+use super::source::{Program, Source};
+use super::unmeasured::Unmeasured;
 use crate::sample::{CounterId, CounterSet, Rings};
 use crate::spec::event::Event;
 use crate::spec::generation::COUNTER_WIDTH;
@@ -30,6 +32,8 @@ pub(super) struct Setting {
     pub(super) adaptive: bool,
     /// Branch records count its events.
     pub(super) logged: bool,
+    /// Why `event` is `None` although the selector names one.
+    pub(super) refusal: Option<Unmeasured>,
 }
 
 impl Setting {
@@ -101,7 +105,8 @@ pub(super) struct Counter {
     progress: Progress,
     /// While it runs, the source's total that `progress` accounts for.
     anchor: Option<u64>,
-    /// Precise samples that were due and will never be written.
+    backlog: Backlog,
+    /// Periods for which the guest will get no sample.
     dropped: u64,
 }
 
@@ -112,6 +117,7 @@ impl Counter {
             setting: Setting::default(),
             progress: Progress::default(),
             anchor: None,
+            backlog: Backlog::new(MODULUS),
             dropped: 0,
         }
     }
@@ -127,6 +133,20 @@ impl Counter {
 
     pub(super) fn is_running(&self) -> bool {
         self.anchor.is_some()
+    }
+
+    pub(super) fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
+    /// Whether it has wrapped, and its stride is over.
+    pub(super) fn is_due(&self) -> bool {
+        self.progress.due.is_some() && self.backlog.wait() == 0
+    }
+
+    pub(super) fn set_stride(&mut self, stride: Option<f64>, source: &mut dyn Source) {
+        self.backlog.stride = stride;
+        self.arm(source);
     }
 
     pub(super) fn take_dropped(&mut self) -> u64 {
@@ -151,7 +171,9 @@ impl Counter {
         if let Some(due) = &mut progress.due {
             due.overrun = due.overrun.saturating_add(events);
         }
-        let Some(overrun) = events.checked_sub(progress.remaining) else {
+        let overrun = events.checked_sub(progress.remaining);
+        self.backlog.count(events, overrun);
+        let Some(overrun) = overrun else {
             progress.remaining -= events;
             return false;
         };
@@ -170,11 +192,16 @@ impl Counter {
     /// Tells the source where the counter overflows, if it runs.
     fn arm(&self, source: &mut dyn Source) {
         let Some(anchor) = self.anchor else { return };
-        let total = match self.progress.due {
+        let wrap = match self.progress.due {
             Some(due) => anchor.saturating_sub(due.overrun),
             None => anchor.saturating_add(self.progress.remaining),
         };
+        let total = match self.backlog.wait() {
+            0 => wrap,
+            wait => wrap.max(anchor.saturating_add(wait)),
+        };
         source.overflow_at(self.id, Some(total));
+        source.expect_spacing(self.id, self.backlog.spacing());
     }
 
     fn drop_samples(&mut self, samples: u64) {
@@ -182,8 +209,33 @@ impl Counter {
     }
 
     fn cancel(&mut self) {
-        let precise = self.progress.due.take().is_some_and(|due| due.precise);
-        self.drop_samples(precise.into());
+        if let Some(due) = self.progress.due.take() {
+            let lost = self.backlog.cancel(due.overrun);
+            self.drop_samples(lost);
+        }
+    }
+
+    /// The records that make a sample stand for all periods since the last. `reset` is the value
+    /// from which PEBS restarts the counter, or zero.
+    pub(super) fn records_owed(&self, reset: u64) -> u64 {
+        let overrun = self.progress.due.map_or(0, |due| due.overrun);
+        let periods = match reset % MODULUS {
+            0 => { self.backlog }.settle(overrun),
+            // Linux adds a period to its count for each record, so none may be one that it has
+            // read from the counter already.
+            reset => (overrun / (MODULUS - reset)).saturating_add(1),
+        };
+        periods.min(self.backlog.most_records())
+    }
+
+    /// Ends an overflow for which the guest gets `samples`. Returns the events since the wrap.
+    fn settle(&mut self, samples: u64) -> u64 {
+        let Some(due) = self.progress.due.take() else {
+            return 0;
+        };
+        let periods = self.backlog.settle(due.overrun);
+        self.drop_samples(periods.saturating_sub(samples));
+        due.overrun
     }
 
     /// Follows a change of the registers, and calls the source only if it has to know.
@@ -223,6 +275,14 @@ impl Counter {
     pub(super) fn write(&mut self, value: u64, source: &mut dyn Source) {
         self.sync(source);
         self.cancel();
+        self.backlog.write(MODULUS - value % MODULUS);
+        self.preset(value, source);
+    }
+
+    /// The same for a value that tells nothing of the guest's period.
+    pub(super) fn preset(&mut self, value: u64, source: &mut dyn Source) {
+        self.sync(source);
+        self.cancel();
         self.progress.period = MODULUS - value % MODULUS;
         self.load(value % MODULUS, source);
     }
@@ -241,7 +301,8 @@ impl Counter {
     pub(super) fn acknowledge(&mut self, source: &mut dyn Source) {
         self.progress.overflowed = false;
         self.progress.unannounced = false;
-        if self.progress.due.take_if(|due| !due.precise).is_some() {
+        if self.progress.due.is_some_and(|due| !due.precise) {
+            self.settle(1);
             self.arm(source);
         }
     }
@@ -249,19 +310,21 @@ impl Counter {
     /// Ends an overflow for which an interrupt is raised.
     pub(super) fn announce(&mut self, source: &mut dyn Source) {
         self.progress.unannounced = false;
-        self.progress.due = None;
+        self.settle(1);
         self.arm(source);
     }
 
-    /// Ends an overflow as if the counter had restarted from `reset` at every wrap.
-    pub(super) fn reload(&mut self, reset: u64, source: &mut dyn Source) {
-        let overrun = self.progress.due.take().map_or(0, |due| due.overrun);
+    /// Ends an overflow for which the guest gets `records`, as if the counter had restarted from
+    /// `reset` at every wrap.
+    pub(super) fn reload(&mut self, reset: u64, records: u64, source: &mut dyn Source) {
         if reset.is_multiple_of(MODULUS) {
+            self.settle(records);
             // It has done so already, and a retry's overrun would take it back.
             return self.load(self.progress.value, source);
         }
         let period = MODULUS - reset % MODULUS;
-        self.drop_samples(overrun / period);
+        self.backlog.restart(period, self.id == CounterId::IBS_OP);
+        let overrun = self.settle(records);
         self.load(reset % MODULUS + overrun % period, source);
     }
 
@@ -269,7 +332,7 @@ impl Counter {
     ///
     /// The value runs on: a guest reads a step back as almost 2^48 events.
     pub(super) fn retry(&mut self, source: &mut dyn Source) {
-        self.progress.due = None;
+        self.settle(0);
         self.progress.remaining = self.progress.period;
         self.arm(source);
     }
@@ -280,7 +343,7 @@ impl Counter {
     }
 
     pub(super) fn restore(&mut self, progress: Progress, source: &mut dyn Source) {
-        self.progress = progress;
+        (self.progress, self.backlog) = (progress, Backlog::new(progress.period));
         self.arm(source);
     }
 }

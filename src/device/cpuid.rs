@@ -7,8 +7,8 @@ use super::{Feature, Profile, ibs};
 use crate::spec::amd::CORE_COUNTERS;
 use crate::spec::caches;
 use crate::spec::generation::COUNTER_WIDTH;
+use crate::spec::identity::{Identity, Vendor};
 use crate::spec::lbr::{LBR_DEPTHS, LbrFormat};
-use crate::spec::model::{Identity, Vendor};
 
 const VENDOR: u32 = 0;
 const FEATURES: u32 = 1;

@@ -4,7 +4,8 @@
 
 use super::{Program, Source, Topdown};
 use crate::sample::CounterId;
-use crate::spec::model::{Identity, Model, Vendor};
+use crate::spec::identity::{Identity, Vendor};
+use crate::spec::models::Model;
 
 pub(super) const SKYLAKE: Identity = identity(Vendor::Intel, 6, 0x55);
 pub(super) const EMERALD_RAPIDS: Identity = identity(Vendor::Intel, 6, 0xcf);

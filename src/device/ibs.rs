@@ -86,16 +86,35 @@ impl Device {
         let counter = &mut self.counters[CounterId::IBS_OP];
         counter.sync(source);
         let progress = counter.progress();
-        let remaining = flag(progress.due.is_none(), progress.remaining);
-        let current = period(self.controls.ibs_op).saturating_sub(remaining);
+        let period = period(self.controls.ibs_op);
+        // An overflow that is held back counts on, or Linux would take the event for a slow one.
+        let current = match progress.due {
+            Some(due) => period.saturating_add(due.overrun),
+            None => period.saturating_sub(progress.remaining),
+        };
+        let current = current.min(OP_CTL_CURRENT >> OP_CTL_CURRENT_SHIFT);
         self.controls.ibs_op & !OP_CTL_CURRENT | current << OP_CTL_CURRENT_SHIFT
     }
 
     pub(super) fn write_ibs_op(&mut self, ctl: u64, source: &mut dyn Source) {
         let remaining = period(ctl).saturating_sub(ctl >> OP_CTL_CURRENT_SHIFT);
-        self.counters[CounterId::IBS_OP].write(MODULUS - remaining.max(1), source);
+        let (counter, value) = (
+            &mut self.counters[CounterId::IBS_OP],
+            MODULUS - remaining.max(1),
+        );
+        match ctl & OP_CTL_EN {
+            0 => counter.preset(value, source),
+            _ => counter.write(value, source),
+        }
         self.controls.ibs_op = ctl & !OP_CTL_CURRENT;
         self.refresh(source);
+    }
+
+    /// Linux reads the register with the cache level only for an event that wants memory fields.
+    pub(super) fn read_ibs_data(&mut self, place: usize) -> u64 {
+        let shown = self.ibs_unmeasured && DATA_REGISTERS[place] == IBS_OP_DATA3;
+        self.unmeasured.insert_if(shown, Unmeasured::IbsLevels);
+        self.controls.ibs_data[place]
     }
 
     pub(super) fn serve_ibs(
@@ -105,15 +124,21 @@ impl Device {
         source: &mut dyn Source,
     ) {
         let ctl = self.controls.ibs_op;
-        let sample = sample.filter(|sample| ctl & OP_CTL_L3_MISS_ONLY == 0 || missed_l3(sample));
+        let filters = ctl & OP_CTL_L3_MISS_ONLY != 0;
+        let access = sample.and_then(|sample| sample.memory);
+        self.ibs_unmeasured = access.is_some_and(|access| access.level.is_none());
+        self.unmeasured
+            .insert_if(filters && self.ibs_unmeasured, Unmeasured::L3Misses);
+        let sample = sample.filter(|sample| !filters || missed_l3(sample));
         if let Some(sample) = sample {
             self.controls.ibs_data = encode(format, sample);
             self.controls.ibs_op |= OP_CTL_VALID;
             self.ibs_pending = true;
             self.refresh(source);
         }
-        self.counters[CounterId::IBS_OP].reload(MODULUS - period(ctl), source);
-        self.tally_sample(sample.is_some());
+        let samples = sample.is_some().into();
+        self.counters[CounterId::IBS_OP].reload(MODULUS - period(ctl), samples, source);
+        self.tally.samples += samples;
     }
 }
 
@@ -125,14 +150,13 @@ fn missed_l3(sample: &Sample) -> bool {
     match access.level {
         Some(Level::L3 | Level::PeerCache) => access.remote,
         Some(Level::Dram | Level::PersistentMemory | Level::Cxl | Level::Io) => true,
-        Some(_) => false,
-        None => Unmeasured::L3Misses.or_zero(None),
+        _ => false,
     }
 }
 
 fn encode(format: IbsFormat, sample: &Sample) -> [u64; DATA_REGISTERS.len()] {
     let branch = sample.branch.map_or(0, |branch| {
-        let mispredicted = Unmeasured::Misprediction.or_zero(branch.mispredicted);
+        let mispredicted = branch.mispredicted == Some(true);
         DATA_BRANCH_RETIRED
             | DATA_BRANCH_TAKEN
             | flag(branch.kind == Some(BranchKind::Return), DATA_RETURN)
@@ -188,18 +212,13 @@ fn data3(access: &MemoryAccess) -> u64 {
         Some(Level::L2) => DATA3_DC_MISS,
         Some(Level::FillBuffer) => BEYOND_L2 | DATA3_NO_MAB_ALLOCATED,
         Some(Level::Uncached) => BEYOND_L2 | DATA3_UNCACHED,
-        Some(_) => BEYOND_L2,
         // Clear bits would claim an L1 hit. Linux reports a miss that has no source as "N/A".
-        None => {
-            Unmeasured::IbsLevel.log();
-            BEYOND_L2
-        }
+        Some(_) | None => BEYOND_L2,
     };
     let tlb = match access.tlb {
         Some(Tlb::L2Hit) => DATA3_L1_TLB_MISS,
         Some(Tlb::Miss) => DATA3_L1_TLB_MISS | DATA3_L2_TLB_MISS,
-        Some(Tlb::L1Hit | Tlb::Hit) => 0,
-        None => Unmeasured::Tlb.or_zero(None),
+        Some(Tlb::L1Hit | Tlb::Hit) | None => 0,
     };
     op | level
         | tlb

@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use super::counters::Setting;
 use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
+use super::unmeasured::Unmeasured;
 use super::{Feature, Profile};
 use crate::sample::{CounterId, MAX_BRANCHES, Rings};
-use crate::spec::event::Selector;
+use crate::spec::event::{EventKind, Selector};
 use crate::spec::generation::Generation;
 use crate::spec::intel::*;
 use crate::spec::lbr::*;
@@ -57,7 +58,8 @@ pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
         .or_else(|| {
             let mut extra = profile.generation.extra_msrs.iter().enumerate();
             let (place, msr) = extra.find(|(_, msr)| msr.index == index)?;
-            Some(Register::Control(Control::Extra(place), msr.writable))
+            let register = Register::Control(Control::Extra(place), msr.writable);
+            (!profile.refuses(index)).then_some(register)
         })
         .or_else(|| {
             (RAPL_MSRS.contains(&index) && profile.owns_msr(index)).then_some(Register::Constant(0))
@@ -95,7 +97,7 @@ pub(super) fn status_flags(profile: &Profile) -> u64 {
     let freezes = GLOBAL_LBR_FROZEN | GLOBAL_COUNTERS_FROZEN;
     GLOBAL_PEBS_THRESHOLD
         | flag(profile.generation.version >= 4, freezes)
-        | flag(profile.has(Feature::Topdown), GLOBAL_PERF_METRICS)
+        | flag(profile.generation.metrics != 0, GLOBAL_PERF_METRICS)
 }
 
 fn global_register(profile: &Profile, index: u32) -> Option<Register> {
@@ -142,7 +144,9 @@ fn capabilities(profile: &Profile) -> u64 {
         | pebs
         | CAPABILITIES_FULL_WIDTH_WRITES
         | flag(profile.has_adaptive_pebs(), CAPABILITIES_PEBS_BASELINE)
-        | flag(profile.has(Feature::Topdown), CAPABILITIES_PERF_METRICS)
+        // perf's default metrics name the top-down events, so Linux has to list them. It refuses
+        // to open them if CPUID has no slots counter.
+        | flag(profile.generation.metrics != 0, CAPABILITIES_PERF_METRICS)
 }
 
 fn pebs_register(profile: &Profile, index: u32) -> Option<Register> {
@@ -206,7 +210,7 @@ pub(super) fn rdpmc_register(profile: &Profile, ecx: u32) -> Option<Register> {
 
 pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> Setting {
     let mut setting = match (id.general_number(), id.fixed_number()) {
-        (Some(number), _) => general_setting(profile.generation, controls, number),
+        (Some(number), _) => general_setting(profile, controls, number),
         (_, Some(number)) => fixed_setting(profile.generation, controls, number),
         _ => return Setting::default(),
     };
@@ -225,17 +229,26 @@ pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> 
     setting
 }
 
-fn general_setting(generation: &Generation, controls: &Controls, number: u8) -> Setting {
+fn general_setting(profile: &Profile, controls: &Controls, number: u8) -> Setting {
+    let generation = profile.generation;
     let select = controls.select[usize::from(number)];
     let (mut selector, setting) = decode_select(select);
     let mut extra = generation.extra_msrs.iter().zip(controls.extra);
     selector.extra = extra
         .find(|(msr, _)| msr.events.contains(&(select as u16)))
         .map(|(_, value)| value);
-    // Code 0 names the fixed counters' events. No source tells transactions from other code.
-    let counts = selector.code != 0 && select & EVTSEL_IN_TX == 0;
+    let event = generation.classify(selector);
+    let refusal = if select & EVTSEL_IN_TX != 0 {
+        Some(Unmeasured::Transactions)
+    } else {
+        // Its records state a cache level too, but Linux cannot be made to refuse it.
+        let refused = event.kind == EventKind::StoreSampling && profile.refuses(MSR_PEBS_LD_LAT);
+        refused.then_some(Unmeasured::StoreSampling)
+    };
     Setting {
-        event: counts.then(|| generation.classify(selector)),
+        // Code 0 names the fixed counters' events.
+        event: (selector.code != 0 && refusal.is_none()).then_some(event),
+        refusal,
         adaptive: select & EVTSEL_ADAPTIVE != 0,
         logged: select & EVTSEL_LBR_LOG != 0,
         ..setting

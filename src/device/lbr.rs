@@ -3,7 +3,6 @@
 //! The branch stack, and its encodings.
 
 use super::registers::{Controls, flag};
-use super::unmeasured::Unmeasured;
 use crate::sample::{Branch, BranchFilter, BranchKind, MAX_BRANCHES, Rings};
 use crate::spec::amd::{
     BRANCH_FROM_MISPREDICTED, BRANCH_TO_ADDRESS, BRANCH_TO_VALID, DEBUG_EXTN_CTL_LBR_EN,
@@ -122,7 +121,7 @@ pub(super) fn filter(format: LbrFormat, controls: &Controls, depth: u8) -> Optio
 
 /// `counts` are those of the counters that the guest logs, and zero for the others.
 pub(super) fn encode(format: LbrFormat, branch: &Branch, counts: [u8; 4]) -> Entry {
-    let mispredicted = Unmeasured::Misprediction.or_zero(branch.mispredicted);
+    let mispredicted = branch.mispredicted == Some(true);
     let info = flag(mispredicted, LBR_INFO_MISPREDICTED)
         | flag(branch.in_transaction, LBR_INFO_IN_TSX)
         | flag(branch.aborted, LBR_INFO_ABORT)

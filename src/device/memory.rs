@@ -3,7 +3,6 @@
 //! The data source and latency fields of a PEBS record.
 
 use super::registers::flag;
-use super::unmeasured::Unmeasured;
 use crate::sample::{Level, MemoryAccess, MemoryOp, Snoop, Tlb};
 use crate::spec::pebs::*;
 
@@ -40,14 +39,14 @@ pub(super) fn data_source(
     samples_stores: bool,
 ) -> u64 {
     let level = match access.level {
-        None => Unmeasured::PebsLevel.or_zero(None),
+        None => SOURCE_UNKNOWN,
         Some(level) if access.op == MemoryOp::Store && !samples_stores => {
             flag(level == Level::L1, SOURCE_STORE_L1_HIT)
         }
         Some(level) if format == MemoryFormat::Crestmont => crestmont_code(level, access),
         Some(level) => code(level, access),
     };
-    let tlb_miss = Unmeasured::Tlb.or_zero(access.tlb.map(|tlb| tlb == Tlb::Miss));
+    let tlb_miss = access.tlb == Some(Tlb::Miss);
     let flags = match format {
         MemoryFormat::Skylake => flag(tlb_miss, SOURCE_STLB_MISS),
         MemoryFormat::GoldenCove => {

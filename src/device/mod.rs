@@ -10,6 +10,7 @@
 
 mod access;
 mod amd;
+mod backlog;
 mod branches;
 mod counters;
 mod cpuid;
@@ -33,6 +34,7 @@ mod state;
 mod tests;
 mod unmeasured;
 
+pub(crate) use backlog::Backlog;
 pub(crate) use cpuid::{CpuidLeaf, identity_of};
 pub(crate) use features::Backing;
 pub use features::{Feature, Features, UnknownName};
@@ -40,16 +42,18 @@ pub(crate) use profile::Profile;
 pub(crate) use source::{Program, Source, Topdown};
 pub(crate) use state::DeviceState;
 pub use state::StateError;
+pub(crate) use unmeasured::Unmeasured;
 
 use self::counters::{Counter, Counters, Setting};
 use self::lbr::Stack;
 use self::metrics::Metrics;
 use self::registers::Controls;
+use self::unmeasured::UnmeasuredSet;
 use crate::guest::Linear;
 use crate::sample::{CounterId, CounterSet, Request};
 use crate::spec::ibs::LVT_MASKED;
+use crate::spec::identity::Vendor;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_PERF_METRICS, IA32_DEBUGCTL};
-use crate::spec::model::Vendor;
 use crate::spec::pebs::DS_PEBS_BASE;
 
 /// The guest's access faults.
@@ -80,7 +84,9 @@ pub(crate) struct Overflow {
 pub(crate) struct Tally {
     /// Those that gave the guest a record or an interrupt.
     pub(crate) samples: u64,
-    /// Those of precise counters that gave it no record.
+    /// Periods for which it got a copy of a later record.
+    pub(crate) repeated: u64,
+    /// Periods for which it got nothing.
     pub(crate) dropped: u64,
 }
 
@@ -99,6 +105,9 @@ pub(crate) struct Device {
     /// The hypervisor's bits of DEBUGCTL, as it was last told them.
     forwarded: u64,
     tally: Tally,
+    unmeasured: UnmeasuredSet,
+    /// Whether the IBS registers describe an access that nothing measured.
+    ibs_unmeasured: bool,
 }
 
 impl Device {
@@ -120,6 +129,8 @@ impl Device {
             ibs_pending: false,
             forwarded: 0,
             tally: Tally::default(),
+            unmeasured: UnmeasuredSet::default(),
+            ibs_unmeasured: false,
         }
     }
 
@@ -141,6 +152,9 @@ impl Device {
                 Vendor::Intel => intel::setting(&self.profile, &self.controls, id),
                 Vendor::Amd => amd::setting(&self.profile, &self.controls, id),
             };
+            if let Some(refusal) = setting.refusal {
+                self.unmeasured.insert_if(setting.enabled, refusal);
+            }
             setting.released &= self.flags & GLOBAL_COUNTERS_FROZEN == 0 || id == CounterId::IBS_OP;
             if Some(id) == self.slots_counter() {
                 self.refresh_slots(id, setting, source);
@@ -148,6 +162,8 @@ impl Device {
                 self.counters[id].apply(setting, source);
             }
         }
+        self.unmeasured
+            .insert_if(self.lacks_call_stacks(), Unmeasured::CallStacks);
     }
 
     /// The metrics accumulate while their counter runs, and a new program starts new totals.
@@ -190,6 +206,17 @@ impl Device {
         let area = self.controls.ds_area;
         let base = || memory.read_words(area.wrapping_add(DS_PEBS_BASE));
         area != 0 && !base().is_ok_and(|[base]| memory.read_words::<1>(base).is_err())
+    }
+
+    /// The next of the things that the guest has asked for since the last call, and that nothing
+    /// measured.
+    pub(crate) fn take_unmeasured(&mut self) -> Option<Unmeasured> {
+        self.unmeasured.pop()
+    }
+
+    /// Whether an interrupt waits for [`take_pmi`](Self::take_pmi).
+    pub(crate) fn has_pmi(&self) -> bool {
+        self.pmi_pending || self.ibs_pending
     }
 
     /// The next interrupt to deliver.

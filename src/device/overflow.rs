@@ -5,7 +5,8 @@
 use super::counters::MODULUS;
 use super::pebs::{Appended, Contents, DebugStore};
 use super::registers::flag;
-use super::{Device, Overflow, Source};
+use super::unmeasured::Unmeasured;
+use super::{Backlog, Device, Overflow, Source};
 use crate::guest::Vcpu;
 use crate::sample::{CounterId, CounterSet, Request, Sample};
 use crate::spec::event::{Event, EventKind};
@@ -13,7 +14,9 @@ use crate::spec::intel::{
     DEBUGCTL_FREEZE_LBRS_ON_PMI, DEBUGCTL_FREEZE_PERFMON_ON_PMI, GLOBAL_COUNTERS_FROZEN,
     GLOBAL_LBR_FROZEN, GLOBAL_PEBS_THRESHOLD,
 };
-use crate::spec::pebs::{DATA_CFG_LBR, DATA_CFG_MEMORY, DATA_CFG_REGISTERS, DATA_CFG_XMM};
+use crate::spec::pebs::{
+    DATA_CFG_LBR, DATA_CFG_MEMORY, DATA_CFG_REGISTERS, DATA_CFG_XMM, MemoryFormat,
+};
 
 /// Whether `sample` passes the latency threshold of `event`, which only a measured latency can
 /// fail.
@@ -29,7 +32,22 @@ impl Device {
     /// The running counters whose overflow awaits [`overflow`](Self::overflow).
     pub(crate) fn due(&self) -> CounterSet {
         self.counters
-            .matching(|counter| counter.is_running() && counter.progress().due.is_some())
+            .matching(|counter| counter.is_running() && counter.is_due())
+    }
+
+    /// The periods of `counter` since its last sample, as of the last [`sync`](Self::sync).
+    pub(crate) fn backlog(&self, counter: CounterId) -> &Backlog {
+        self.counters[counter].backlog()
+    }
+
+    /// Makes `counter` due only once in `stride` periods, or else in each.
+    pub(crate) fn set_stride(
+        &mut self,
+        counter: CounterId,
+        stride: Option<f64>,
+        source: &mut dyn Source,
+    ) {
+        self.counters[counter].set_stride(stride, source);
     }
 
     /// What `counter` counts, and what the guest wants to know when it overflows.
@@ -83,8 +101,9 @@ impl Device {
             match self.counters[id].progress().due {
                 Some(due) if due.precise => precise.insert(id),
                 Some(_) => plain.insert(id),
-                None => {}
+                None => continue,
             }
+            self.note_unmeasured(id, sample);
         }
         if precise.is_empty() && plain.is_empty() {
             return;
@@ -94,7 +113,7 @@ impl Device {
         }
         for id in plain.iter() {
             self.counters[id].announce(source);
-            self.tally_sample(true);
+            self.tally.samples += 1;
         }
         if let Some(format) = self.profile.ibs().filter(|_| !precise.is_empty()) {
             self.serve_ibs(format, sample, source);
@@ -103,6 +122,40 @@ impl Device {
         if threshold || !plain.is_empty() {
             self.raise_pmi(flag(threshold, GLOBAL_PEBS_THRESHOLD), source);
         }
+    }
+
+    /// Notes the fields that the guest will show for `counter`, and that `sample` lacks.
+    fn note_unmeasured(&mut self, counter: CounterId, sample: Option<&Sample>) {
+        let Some(Overflow { program, request }) = self.describe(counter) else {
+            return;
+        };
+        let stack = sample.and_then(|sample| sample.branches.as_ref());
+        let predicted = stack.is_some_and(|stack| {
+            (stack.youngest_first().iter()).all(|branch| branch.mispredicted.is_some())
+        });
+        let shows_flags = request.branches.is_some_and(|filter| !filter.call_stack);
+        let notes = &mut self.unmeasured;
+        notes.insert_if(shows_flags && !predicted, Unmeasured::Mispredictions);
+
+        let (Some(sample), Some(pebs)) = (sample, self.profile.pebs()) else {
+            return;
+        };
+        let (kind, access) = (program.event.kind, sample.memory.unwrap_or_default());
+        // For any other event Linux shows the data source as N/A.
+        let shows_level = match kind {
+            EventKind::LoadLatency | EventKind::StoreSampling => true,
+            EventKind::Stores => pebs.memory != MemoryFormat::Crestmont,
+            _ => false,
+        };
+        let no_address = kind.is_access() && access.address.is_none();
+        let no_level = shows_level && access.level.is_none();
+        notes.insert_if(request.memory && no_address, Unmeasured::DataAddress);
+        notes.insert_if(request.memory && no_level, Unmeasured::Levels);
+        notes.insert_if(
+            request.registers && sample.registers.is_none(),
+            Unmeasured::Registers,
+        );
+        notes.insert_if(request.xmm && sample.xmm.is_none(), Unmeasured::Xmm);
     }
 
     /// Returns whether the buffer has reached its threshold.
@@ -129,41 +182,45 @@ impl Device {
                     .is_some_and(|(event, sample)| qualifies(&event, sample))
             })
             .collect();
-        let appended = sample
-            .filter(|_| !applicable.is_empty())
-            .and_then(|sample| {
-                let contents = Contents {
-                    pebs,
-                    groups: self.groups(applicable),
-                    counters: applicable,
-                    samples_stores: applicable
-                        .iter()
-                        .filter_map(event)
-                        .any(|event| event.kind == EventKind::StoreSampling),
-                    sample,
-                    tsc: sample.tsc.or_else(|| vcpu.tsc()),
-                    branches: &self.branches,
-                };
-                store.append(&contents.encode()).ok()
+        let sample = sample.filter(|_| !applicable.is_empty());
+        let tsc = sample.and_then(|sample| sample.tsc.or_else(|| vcpu.tsc()));
+        let appended = sample.and_then(|sample| {
+            let contents = Contents {
+                pebs,
+                groups: self.groups(applicable),
+                counters: applicable,
+                samples_stores: applicable
+                    .iter()
+                    .filter_map(event)
+                    .any(|event| event.kind == EventKind::StoreSampling),
+                sample,
+                tsc,
+                branches: &self.branches,
+            };
+            let owed = applicable.iter().filter(|_| sample.repeatable).map(|id| {
+                let reset = store.reset_value(pebs.format, id).unwrap_or(0);
+                self.counters[id].records_owed(reset)
             });
+            store
+                .append(&contents.encode(), owed.min().unwrap_or(1))
+                .ok()
+        });
         let Appended { written, interrupt } = appended.unwrap_or_default();
+        self.unmeasured
+            .insert_if(written != 0 && tsc.is_none(), Unmeasured::Time);
         for id in counters.iter() {
-            let written = written && applicable.contains(id);
+            let records = flag(applicable.contains(id), written);
             // With a reset value of zero the guest restarts the counter when it finds the record.
             match store.reset_value(pebs.format, id) {
-                Some(reset) if written || reset % MODULUS != 0 => {
-                    self.counters[id].reload(reset, source);
+                Some(reset) if records != 0 || reset % MODULUS != 0 => {
+                    self.counters[id].reload(reset, records, source);
                 }
                 _ => self.counters[id].retry(source),
             }
-            self.tally_sample(written);
+            self.tally.samples += records.min(1);
+            self.tally.repeated += records.saturating_sub(1);
         }
         interrupt
-    }
-
-    pub(super) fn tally_sample(&mut self, served: bool) {
-        self.tally.samples += u64::from(served);
-        self.tally.dropped += u64::from(!served);
     }
 
     fn raise_pmi(&mut self, cause: u64, source: &mut dyn Source) {

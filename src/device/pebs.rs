@@ -5,7 +5,6 @@
 use super::lbr::Stack;
 use super::memory;
 use super::registers::global_bits;
-use super::unmeasured::Unmeasured;
 use crate::guest::{Fault, Linear};
 use crate::sample::{CounterId, CounterSet, Sample};
 use crate::spec::pebs::*;
@@ -57,17 +56,17 @@ impl Contents<'_> {
     }
 
     fn encode_skylake(&self, record: &mut Record) {
-        let registers = Unmeasured::Registers.or_zero(self.sample.registers);
+        let registers = self.sample.registers.unwrap_or_default();
         record.extend([registers.rflags, self.next_ip()]);
         record.extend(SKYLAKE_REGISTERS.map(|number| registers.general[number]));
         record.extend([global_bits(self.counters)]);
         record.extend(self.memory());
-        record.extend([self.sample.ip, 0, Unmeasured::Time.or_zero(self.tsc)]);
+        record.extend([self.sample.ip, 0, self.tsc.unwrap_or_default()]);
     }
 
     fn encode_adaptive(&self, record: &mut Record) {
         let sample = self.sample;
-        let tsc = Unmeasured::Time.or_zero(self.tsc);
+        let tsc = self.tsc.unwrap_or_default();
         record.extend([0, sample.ip, global_bits(self.counters), tsc]);
         if self.groups & DATA_CFG_MEMORY != 0 {
             record.extend(self.memory());
@@ -75,12 +74,12 @@ impl Contents<'_> {
             record.extend([0]);
         }
         if self.groups & DATA_CFG_REGISTERS != 0 {
-            let registers = Unmeasured::Registers.or_zero(sample.registers);
+            let registers = sample.registers.unwrap_or_default();
             record.extend([registers.rflags, self.next_ip()]);
             record.extend(registers.general);
         }
         if self.groups & DATA_CFG_XMM != 0 {
-            for xmm in Unmeasured::Xmm.or_zero(sample.xmm) {
+            for xmm in sample.xmm.unwrap_or_default() {
                 record.extend([xmm as u64, (xmm >> 64) as u64]);
             }
         }
@@ -101,10 +100,10 @@ impl Contents<'_> {
     fn memory(&self) -> [u64; 3] {
         let format = self.pebs.memory;
         let Some(access) = &self.sample.memory else {
-            return Unmeasured::DataAddress.or_zero(None);
+            return [0; 3];
         };
         [
-            Unmeasured::DataAddress.or_zero(access.address),
+            access.address.unwrap_or_default(),
             memory::data_source(format, access, self.samples_stores),
             memory::latency(format, access),
         ]
@@ -114,7 +113,8 @@ impl Contents<'_> {
 /// What became of a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Appended {
-    pub(super) written: bool,
+    /// The copies that fitted.
+    pub(super) written: u64,
     /// The buffer has reached its interrupt threshold.
     pub(super) interrupt: bool,
 }
@@ -133,21 +133,27 @@ impl DebugStore<'_> {
         self.memory.read_words(self.address.wrapping_add(offset))
     }
 
-    pub(super) fn append(&self, record: &Record) -> Result<Appended, Fault> {
+    /// Appends `copies` of `record`, or as many as fit.
+    pub(super) fn append(&self, record: &Record, copies: u64) -> Result<Appended, Fault> {
         let [base, index, maximum, threshold] = self.read(DS_PEBS_BASE)?;
-        let end = index.checked_add(record.bytes().len() as u64);
-        let Some(end) = end.filter(|&end| base <= index && end <= maximum) else {
+        let (bytes, len) = (record.bytes(), record.bytes().len() as u64);
+        let room = maximum.saturating_sub(index) / len;
+        if index < base || room == 0 {
             // A guest that missed the interrupt would otherwise never drain its buffer.
             return Ok(Appended {
-                written: false,
+                written: 0,
                 interrupt: base < index && threshold <= index,
             });
-        };
-        self.memory.write(index, record.bytes())?;
+        }
+        let written = copies.min(room);
+        for copy in 0..written {
+            self.memory.write(index + copy * len, bytes)?;
+        }
+        let end = index + written * len;
         self.memory
             .write(self.address.wrapping_add(DS_PEBS_INDEX), &end.to_le_bytes())?;
         Ok(Appended {
-            written: true,
+            written,
             interrupt: threshold <= end,
         })
     }

@@ -11,11 +11,13 @@ use crate::spec::amd::{CORE_COUNTERS, LEGACY_COUNTERS};
 use crate::spec::event::EventKind;
 use crate::spec::generation::Generation;
 use crate::spec::ibs::{IbsFormat, X2APIC_EXTENDED_LVT0};
+use crate::spec::identity::{Identity, Vendor};
 use crate::spec::intel::{
-    MISC_ENABLE_BTS_UNAVAILABLE, MISC_ENABLE_PEBS_UNAVAILABLE, MISC_ENABLE_PERFMON,
+    ExtraMsr, MISC_ENABLE_BTS_UNAVAILABLE, MISC_ENABLE_PEBS_UNAVAILABLE, MISC_ENABLE_PERFMON,
+    MSR_PEBS_LD_LAT,
 };
 use crate::spec::lbr::LbrFormat;
-use crate::spec::model::{Identity, Model, Vendor};
+use crate::spec::models::Model;
 use crate::spec::pebs::Pebs;
 
 impl FromStr for Model {
@@ -33,6 +35,8 @@ pub(crate) struct Profile {
     pub(super) generation: &'static Generation,
     features: Features,
     general_counters: u8,
+    /// A bit for each of the generation's extra MSRs that faults.
+    refused: u8,
 }
 
 /// The features without which `feature` means nothing.
@@ -64,10 +68,12 @@ fn is_present(generation: &Generation, feature: Feature) -> bool {
 }
 
 /// Whether a guest can be told that `feature` is missing while its prerequisites are there.
-fn can_hide(generation: &Generation, feature: Feature) -> bool {
+fn can_hide(profile: &Profile, feature: Feature) -> bool {
+    let generation = profile.generation;
     match feature {
+        Feature::MemoryLevels => profile.refuses(MSR_PEBS_LD_LAT),
         // Linux takes reference cycles from fixed counter 2 whatever CPUID says.
-        Feature::Cycles | Feature::RefCycles | Feature::MemoryLevels => false,
+        Feature::Cycles | Feature::RefCycles => false,
         Feature::Instructions
         | Feature::Branches
         | Feature::BranchMisses
@@ -104,7 +110,22 @@ impl Profile {
             generation,
             features,
             general_counters: general_counters(generation, backing.general_counters),
+            refused: 0,
         }
+    }
+
+    /// Makes the extra MSRs that are `unbacked` fault. Linux tries each as it boots, and then
+    /// refuses the events that need one.
+    pub(crate) fn refusing(self, unbacked: impl Fn(&ExtraMsr) -> bool) -> Self {
+        let msrs = self.generation.extra_msrs.iter();
+        let refused = msrs.rfold(0, |bits, msr| bits << 1 | u8::from(unbacked(msr)));
+        Self { refused, ..self }
+    }
+
+    pub(crate) fn refuses(&self, index: u32) -> bool {
+        let mut msrs = self.generation.extra_msrs.iter();
+        (msrs.position(|msr| msr.index == index))
+            .is_some_and(|place| self.refused >> place & 1 != 0)
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -113,7 +134,7 @@ impl Profile {
 
     /// The model that has the same PMU.
     pub(crate) fn model(&self) -> Option<Model> {
-        self.generation.model
+        Model::of(self.generation)
     }
 
     pub(crate) fn general_counters(&self) -> u8 {
@@ -136,7 +157,7 @@ impl Profile {
         let reachable = |f| prerequisites(f).iter().all(|&p| self.has(p));
         let missing = self.supported().without(self.features).iter();
         missing
-            .filter(|&f| reachable(f) && !can_hide(self.generation, f))
+            .filter(|&f| reachable(f) && !can_hide(self, f))
             .collect()
     }
 

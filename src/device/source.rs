@@ -40,6 +40,9 @@ pub(crate) trait Source {
     /// has stopped. Called around every guest interrupt and context switch, so it must be cheap.
     fn overflow_at(&mut self, counter: CounterId, total: Option<u64>);
 
+    /// Says how many events are expected between two samples of `counter`, which runs.
+    fn expect_spacing(&mut self, _counter: CounterId, _events: u64) {}
+
     /// The top-down totals behind fixed counter 3, if the source measures them.
     fn topdown(&mut self) -> Option<Topdown> {
         None

@@ -106,7 +106,9 @@ impl DeviceState {
                 offered: offered.general_counters(),
             });
         }
-        let profile = Profile::new(offered.identity(), backing);
+        // The guest tried the extra MSRs when it booted, and the state lists those that it found.
+        let listed = |index| self.controls.iter().any(|control| control.0 == index);
+        let profile = Profile::new(offered.identity(), backing).refusing(|msr| !listed(msr.index));
         require(
             profile.features() == backing.features
                 && profile.general_counters() == backing.general_counters,

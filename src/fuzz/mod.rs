@@ -9,13 +9,13 @@ mod input;
 
 pub(crate) use input::Input;
 
+pub use crate::counting::fuzz::tracer;
 pub use crate::device::fuzz::msrs;
 pub use crate::guest::fuzz::paging;
 pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
-pub use crate::source::fuzz::tracer;
-pub use crate::source::records::fuzz::{recording, ring};
+pub use crate::sampling::records::fuzz::{recording, ring};
 pub use crate::trace::fuzz::interpreter;
 
 #[cfg(test)]

@@ -50,9 +50,9 @@ pub(crate) trait Vcpu {
     /// The guest's time-stamp counter.
     fn tsc(&self) -> Option<u64>;
 
-    /// Whether the next instruction is not what runs next, because the vCPU is halted or an
+    /// Whether the next instruction is what runs next. It is not if the vCPU is halted, or if an
     /// interrupt or exception is already on its way in.
-    fn is_diverted(&self) -> bool;
+    fn is_traceable(&self) -> bool;
 
     /// Memory through the current page tables.
     fn linear(&self) -> Linear<'_> {

@@ -102,7 +102,7 @@ impl Vcpu for FakeVcpu {
         Some(self.tsc)
     }
 
-    fn is_diverted(&self) -> bool {
-        false
+    fn is_traceable(&self) -> bool {
+        true
     }
 }

@@ -121,8 +121,8 @@ impl Vcpu for Spy<'_> {
         self.vcpu.tsc()
     }
 
-    fn is_diverted(&self) -> bool {
-        self.vcpu.is_diverted()
+    fn is_traceable(&self) -> bool {
+        self.vcpu.is_traceable()
     }
 }
 

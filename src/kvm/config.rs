@@ -6,9 +6,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::counting::hardware::EventPolicy;
 use crate::device::{Features, UnknownName};
-use crate::source::hardware::EventPolicy;
-use crate::spec::model::Model;
+use crate::spec::models::Model;
 
 /// Where counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +68,11 @@ pub struct Config {
     ///
     /// They come in time order, once. [`VmPmu::new`](crate::VmPmu::new) reads the whole file.
     pub replay: Option<PathBuf>,
+    /// Let the guest open `mem-loads` and `mem-stores` although nothing measures cache levels.
+    ///
+    /// It is for testing PMU drivers. The addresses are true, but perf shows an L3 miss and a TLB
+    /// hit for every one.
+    pub force_mem_loads: bool,
     /// Offer at most these features, so that the guest can move to every host of a pool.
     pub baseline: Option<Features>,
     /// Offer at most this many general counters, for the same reason.
@@ -95,6 +100,7 @@ impl Default for Config {
             events: EventPolicy::default(),
             host_records: true,
             replay: None,
+            force_mem_loads: false,
             baseline: None,
             max_counters: None,
             kick_signal: libc::SIGRTMIN() + 1,

@@ -17,12 +17,15 @@ use super::error::{Action, Error};
 use crate::spec::x86::VECTOR_DB;
 use crate::stats::Stats;
 use crate::trace::Watch;
+use crate::warnings::Warnings;
 
 const REGISTERS: usize = 4;
 const DR6_HITS: u64 = 0xf;
 pub(super) const DR6_BS: u64 = 1 << 14;
-/// General detect, single step and task switch.
-const DR6_OTHER: u64 = 7 << 13;
+/// A bus lock, and a trap in a transaction. The processor *clears* these two bits.
+const DR6_ACTIVE_LOW: u64 = 1 << 11 | 1 << 16;
+/// Those two, general detect, single step and task switch.
+const DR6_OTHER: u64 = DR6_ACTIVE_LOW | 7 << 13;
 const DR7_FIXED: u64 = 1 << 10;
 const ANY_ACCESS_TO_BYTE: u64 = 0b0011;
 /// The flags that raise an exception once, and are no part of a setup.
@@ -75,9 +78,17 @@ pub(super) struct Debug {
     applied: Option<kvm_guest_debug>,
     /// The trap and the watch behind that, until the debugger's or the guest's breakpoints change.
     settled: Option<(Option<u64>, Watch)>,
+    warnings: Warnings,
 }
 
 impl Debug {
+    pub(super) fn new(warnings: Warnings) -> Self {
+        Self {
+            warnings,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn has_debugger(&self) -> bool {
         self.embedder.control & KVM_GUESTDBG_ENABLE != 0
     }
@@ -121,9 +132,9 @@ impl Debug {
         let late = self.take_in(&registers);
         if late > 0 {
             stats.guest_breakpoints_late += late;
-            warn_once!(
+            self.warnings.once(
                 "the guest set a hardware breakpoint while its PMU was in use; one takes effect up \
-                 to 30 ms late, unless its task has a perf event"
+                 to 30 ms late, unless its task has a perf event",
             );
         }
         Ok(())
@@ -162,7 +173,12 @@ impl Debug {
         if self.hits(dr6).any(|owner| owner != Owner::Pmu) {
             self.learn(vcpu, stats)?;
         }
-        let mut share = dr6 & DR6_OTHER;
+        Ok(self.share_of(dr6))
+    }
+
+    /// The causes in `dr6` that are the guest's own, each as a set bit.
+    fn share_of(&self, dr6: u64) -> Option<u64> {
+        let mut share = (dr6 ^ DR6_ACTIVE_LOW) & DR6_OTHER;
         for (slot, used) in self.slots.into_iter().enumerate() {
             if let Some((breakpoint, Owner::Guest(number))) = used
                 && dr6 >> slot & 1 != 0
@@ -172,13 +188,13 @@ impl Debug {
             }
         }
         // INT1 sets no bit.
-        Ok((share != 0 || self.hits(dr6).next().is_none()).then_some(share))
+        (share != 0 || self.hits(dr6).next().is_none()).then_some(share)
     }
 
     /// Raises #DB in the guest, with `share` in its DR6.
     pub(super) fn inject(&self, vcpu: &VcpuFd, share: u64) -> Result<(), Error> {
         let mut registers = vcpu.get_debug_regs().action("read the debug registers")?;
-        registers.dr6 = registers.dr6 & !DR6_HITS | share;
+        registers.dr6 = with_share(registers.dr6, share);
         vcpu.set_debug_regs(&registers).action("write DR6")?;
         match self.raise(vcpu, KVM_GUESTDBG_INJECT_DB) {
             // Another exception is on its way in, which outranks this one.
@@ -261,9 +277,9 @@ impl Debug {
         let displacing = self.assign(trap);
         if displacing && !self.displacing {
             stats.guest_breakpoints_displaced += 1;
-            warn_once!(
+            self.warnings.once(
                 "a hardware breakpoint of the guest's is out of effect at times, as its PMU needs \
-                 the debug register: use fewer while profiling"
+                 the debug register: use fewer while profiling",
             );
         }
         self.displacing = displacing;
@@ -294,6 +310,11 @@ impl Debug {
         self.settled = Some((trap, self.watch));
         Ok(())
     }
+}
+
+/// The guest's `dr6` after a debug exception for the causes in `share`.
+fn with_share(dr6: u64, share: u64) -> u64 {
+    ((dr6 & !DR6_HITS) ^ DR6_ACTIVE_LOW | share) ^ DR6_ACTIVE_LOW
 }
 
 /// The embedder's breakpoints, which keep their numbers.
@@ -368,6 +389,23 @@ mod tests {
         };
         assert_eq!(debug.take_in(&gone), 2);
         assert_eq!(debug.take_in(&gone), 0);
+    }
+
+    /// Linux takes a debug exception without any cause for INT1, and sends SIGTRAP.
+    #[test]
+    fn a_bus_lock_reaches_the_guest_as_one() {
+        const IDLE: u64 = 0xffff_0ff0;
+        let mut debug = Debug::default();
+        debug.assign(Some(0x10));
+        assert_eq!(debug.share_of(IDLE | 1), None);
+        assert_eq!(debug.share_of(IDLE), Some(0));
+        for cause in [1 << 11, 1 << 16] {
+            // Alone, and together with our own breakpoint.
+            for ours in [0, 1] {
+                let share = debug.share_of(IDLE & !cause | ours).unwrap();
+                assert_eq!(with_share(IDLE, share), IDLE & !cause);
+            }
+        }
     }
 
     #[test]

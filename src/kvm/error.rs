@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use super::Counters;
 use crate::device::StateError;
-use crate::source::perf::file::ReplayError;
+use crate::sampling::perf::file::ReplayError;
 
 /// Why a PMU cannot be built, or cannot go on.
 #[derive(Debug, thiserror::Error)]

@@ -13,11 +13,13 @@ use super::records::{Findings, Supply};
 use super::trial::Trial;
 use super::vm::leaves_of;
 use super::{Config, Counters, Error};
+use crate::counting::clock::{self, Pacer};
+use crate::counting::exact;
+use crate::counting::hardware::{HostPmu, LAP, Unusable};
 use crate::device::{Backing, Feature, Features, Profile, identity_of};
-use crate::source::clock::{self, Pacer};
-use crate::source::exact;
-use crate::source::hardware::{HostPmu, LAP, Unusable};
-use crate::spec::model::{Identity, Model};
+use crate::spec::identity::Identity;
+use crate::spec::intel::MSR_PEBS_LD_LAT;
+use crate::spec::models::Model;
 
 /// The findings of a probe of this machine. One probe serves any number of VMs.
 #[derive(Clone, Debug)]
@@ -72,12 +74,18 @@ impl Host {
     }
 
     fn best_counters(&self) -> Counters {
-        match &self.pmu {
-            Ok(_) => return Counters::Hardware,
-            Err(Unusable::NoPmu) => {}
-            Err(why) => warn_once!("the clock stands in for the host's counters, as {why}"),
+        match self.pmu {
+            Ok(_) => Counters::Hardware,
+            Err(_) => Counters::Clock,
         }
-        Counters::Clock
+    }
+
+    /// Why the host's PMU is of no use, if it has one.
+    pub(super) fn why_no_hardware(&self) -> Option<&Unusable> {
+        self.pmu
+            .as_ref()
+            .err()
+            .filter(|why| **why != Unusable::NoPmu)
     }
 
     /// The median time that this host takes to enter a guest and come back.
@@ -97,7 +105,14 @@ impl Host {
     ) -> Result<(Profile, Offer, Supply), Error> {
         let identity = (config.model.map(Model::identity))
             .or_else(|| identity_of(&leaves_of(cpuid)))
-            .ok_or(Error::Cpuid("names neither Intel nor AMD, so name a model"))?;
+            .ok_or(Error::Cpuid(
+                "names neither Intel nor AMD: set Config::model",
+            ))?;
+        if identity.is_hybrid() {
+            return Err(Error::Cpuid(
+                "names a hybrid processor, on which Linux expects two PMUs: set Config::model",
+            ));
+        }
         let counters = config.counters.unwrap_or_else(|| self.best_counters());
         let mut backed = self.backing(counters, identity, config)?;
         let (mut supply, notes) = self.records.supply(counters, config)?;
@@ -115,6 +130,14 @@ impl Host {
             .pmu()
             .is_ok_and(|pmu| pmu.machine.shares_codes_with(identity));
         supply.fit(profile.features(), native);
+        let profile = profile.refusing(|msr| match msr.index {
+            MSR_PEBS_LD_LAT => {
+                !profile.features().contains(Feature::MemoryLevels) && !config.force_mem_loads
+            }
+            _ => {
+                !(counters == Counters::Hardware && native && config.events.allows_any(msr.events))
+            }
+        });
         let reason = |feature| {
             if !profile.supported().contains(feature) {
                 "this model does not have it"

@@ -2,6 +2,7 @@
 
 //! The adapter between KVM and the device.
 
+mod apicv;
 mod confidential;
 mod config;
 mod debug;

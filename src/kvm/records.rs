@@ -8,15 +8,17 @@ use kvm_ioctls::Kvm;
 
 use super::trial::{CODE, Trial};
 use super::{Config, Counters, Error};
+use crate::counting::hardware::HostPmu;
 use crate::device::Features;
 use crate::sample::{Branch, Level, MemoryOp, Ring, Sample};
-use crate::source::Kick;
-use crate::source::hardware::HostPmu;
-use crate::source::records::{
-    Channel, Feed, Fields, Live, Order, Replay, Sampler, Samplers, Trust,
+use crate::sampling::Provider;
+use crate::sampling::records::{
+    Channel, Fields, Live, Order, Replay, Replaying, Sampler, Samplers, Trust,
 };
 use crate::spec::event::{Event, EventKind, Selector};
 use crate::stats::Stats;
+use crate::sys::Kick;
+use crate::warnings::Warnings;
 
 #[rustfmt::skip]
 const PROGRAM: [u8; 16] = [
@@ -136,12 +138,12 @@ impl Supply {
     }
 
     /// The share of the vCPU whose thread `kick` names.
-    pub(super) fn feed(&self, kick: Kick) -> Feed {
-        match self {
-            Self::Live(trust) if trust.proven.is_empty() => Feed::default(),
-            Self::Live(trust) => Feed::new(Live::new(trust.clone(), kick)),
-            Self::Replay(replay) => Feed::new(replay.clone()),
-        }
+    pub(super) fn provider(&self, kick: Kick, warnings: Warnings) -> Option<Box<dyn Provider>> {
+        Some(match self {
+            Self::Live(trust) if trust.proven.is_empty() => return None,
+            Self::Live(trust) => Box::new(Live::new(trust.clone(), kick, warnings)),
+            Self::Replay(replay) => Box::new(Replaying::new(replay.clone(), warnings)),
+        })
     }
 }
 

@@ -17,7 +17,7 @@ use super::vm::{cpuid_of, disable_kvm_pmu, filter_msrs, leaves_of};
 use crate::device::{Backing, Features, Profile};
 use crate::sample::CounterId;
 use crate::spec::intel::RDPMC_FIXED;
-use crate::spec::model::Model;
+use crate::spec::models::Model;
 use crate::spec::x86::{PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
 use crate::stats::Stats;
 

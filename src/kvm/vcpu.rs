@@ -18,8 +18,9 @@ use super::error::{Action, Error};
 use super::vm::Shared;
 use super::{Counters, VcpuState, msr};
 use crate::device::Device;
-use crate::source::{Kick, Stop};
+use crate::sampling::Stop;
 use crate::stats::Stats;
+use crate::sys::Kick;
 
 const MSR_MISC_ENABLE: u32 = 0x1a0;
 const SYNC_REGS: u64 = (KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS) as u64;
@@ -228,7 +229,7 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
     ///
     /// An INIT needs no call: it leaves a processor's PMU as it is.
     pub fn reset(&mut self) -> Result<(), Error> {
-        let device = Device::new(self.shared.profile).state(&mut crate::source::Unbound);
+        let device = Device::new(self.shared.profile).state(&mut crate::counting::Unbound);
         self.unannounced = true;
         self.restore(&VcpuState { device })
     }

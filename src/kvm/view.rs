@@ -149,12 +149,12 @@ impl Vcpu for View<'_> {
         self.msr(MSR_TSC)
     }
 
-    fn is_diverted(&self) -> bool {
-        self.off_limits
-            || self.follows_halt()
-            || self.fd.get_vcpu_events().map_or(true, |events| {
+    fn is_traceable(&self) -> bool {
+        !self.off_limits
+            && !self.follows_halt()
+            && self.fd.get_vcpu_events().is_ok_and(|events| {
                 let exception = events.exception.injected | events.exception.pending;
-                exception | events.interrupt.injected | events.nmi.injected != 0
+                exception | events.interrupt.injected | events.nmi.injected == 0
             })
     }
 }

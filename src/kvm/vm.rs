@@ -14,15 +14,19 @@ use kvm_bindings::{
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 use vm_memory::GuestAddressSpace;
 
+use super::apicv::Apicv;
 use super::error::{Action, Error};
 use super::records::Supply;
 use super::{Config, Counters, Host, Offer, VcpuPmu, doorbell};
+use crate::counting::clock::Clock;
+use crate::counting::exact::Exact;
+use crate::counting::hardware::Hardware;
+use crate::counting::{Driver, EventWarnings, KickDriver};
 use crate::device::{CpuidLeaf, Feature, Profile};
-use crate::source::clock::Clock;
-use crate::source::exact::Exact;
-use crate::source::hardware::Hardware;
-use crate::source::{Driver, Kick, Paced};
-use crate::spec::model::Vendor;
+use crate::sampling::{RateLimiter, Sampler};
+use crate::spec::identity::Vendor;
+use crate::sys::Kick;
+use crate::warnings::Warnings;
 
 /// What every vCPU of a VM reads, and none writes.
 pub(super) struct Shared {
@@ -32,6 +36,8 @@ pub(super) struct Shared {
     host: Host,
     pub(super) offer: Offer,
     supply: Supply,
+    pub(super) warnings: Warnings,
+    pub(super) apicv: Apicv,
 }
 
 impl Shared {
@@ -43,26 +49,34 @@ impl Shared {
     /// Opens the source for the thread that `kick` names.
     pub(super) fn driver(&self, kick: Kick, tsc_khz: u32) -> Result<Box<dyn Driver>, Error> {
         let look_ahead = self.config.look_ahead;
-        let feed = self.supply.feed(kick);
+        let (identity, log) = (self.profile.identity(), || self.warnings.clone());
+        let records = self.supply.provider(kick, log());
+        let limiter = RateLimiter::new(self.host.trap_cost, log());
+        let warnings = EventWarnings::new(log(), identity.generation());
         Ok(match self.offer.counters {
             Counters::Hardware => {
                 let (pmu, events) = (self.host.pmu()?.clone(), self.config.events.clone());
-                let counts = <Hardware>::new(kick, pmu, self.profile.identity(), events);
-                Box::new(Paced::new(
-                    counts.action("start the hardware source")?,
+                let source = <Hardware>::new(kick, pmu, identity, events, warnings);
+                let source = source.action("start the hardware source")?;
+                Box::new(KickDriver::new(
+                    source,
+                    Sampler::new(records, limiter),
                     look_ahead,
-                    feed,
                 ))
             }
             Counters::Clock => {
-                let clock = Clock::new(kick, tsc_khz, self.host.trap_cost);
-                Box::new(Paced::new(
-                    clock.action("start the clock source")?,
+                let source = Clock::new(kick, tsc_khz, self.host.trap_cost, warnings);
+                let source = source.action("start the clock source")?;
+                Box::new(KickDriver::new(
+                    source,
+                    Sampler::new(records, limiter),
                     look_ahead,
-                    feed,
                 ))
             }
-            Counters::Exact => Box::new(Exact::new(look_ahead, feed)),
+            Counters::Exact => {
+                let sampler = Sampler::new(records, limiter.only_frequencies());
+                Box::new(Exact::new(sampler, look_ahead, warnings))
+            }
         })
     }
 }
@@ -78,6 +92,9 @@ impl VmPmu {
     pub fn new(host: &Host, vm: &VmFd, cpuid: &CpuId, config: &Config) -> Result<Self, Error> {
         let (profile, offer, supply) = host.plan(cpuid, config)?;
         super::confidential::refuse(vm)?;
+        if let Some(why) = host.why_no_hardware().filter(|_| config.counters.is_none()) {
+            log::warn!("the clock stands in for the host's counters, as {why}");
+        }
         disable_kvm_pmu(vm)?;
         doorbell::install_handler(config.kick_signal).action("handle the kick signal")?;
         // SAFETY: `vm` keeps its descriptor open for the length of this call.
@@ -91,6 +108,8 @@ impl VmPmu {
             profile,
             offer,
             supply,
+            warnings: Warnings::default(),
+            apicv: Apicv::default(),
         })))
     }
 

@@ -70,8 +70,6 @@ pub(crate) struct Registers {
 /// One observed instruction.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sample {
-    /// The counters whose overflow this sample answers.
-    pub(crate) counters: CounterSet,
     /// The guest's time-stamp counter.
     pub(crate) tsc: Option<u64>,
     pub(crate) ring: Ring,
@@ -89,6 +87,8 @@ pub(crate) struct Sample {
     pub(crate) branch: Option<Branch>,
     /// The preceding branches. `None` if they were reported one by one as they ran.
     pub(crate) branches: Option<BranchStack>,
+    /// Whether it also stands for the earlier periods that got no sample of their own.
+    pub(crate) repeatable: bool,
 }
 
 /// What the guest wants to know about an overflow.

@@ -4,21 +4,10 @@
 //!
 //! A set of counters has the layout of IA32_PERF_GLOBAL_CTRL.
 
-use std::ops::RangeInclusive;
-
 use super::event::Selector;
-use super::generation::Generation;
-use super::intel::{GLOBAL_FIXED_SHIFT, MSR_OFFCORE_RSP_0, MSR_OFFCORE_RSP_1};
-use super::model::{Model, Vendor};
-
-/// Fixed counter `number`, as a set.
-pub(crate) const fn fixed(number: u8) -> u64 {
-    1 << (GLOBAL_FIXED_SHIFT + number)
-}
-
-const NONE: u64 = 0;
-const LOW: u64 = 0x0f;
-const ANY: u64 = 0xff;
+use super::generation::{ANY, Generation, NONE, Rule};
+use super::identity::Vendor;
+use super::intel::{MSR_OFFCORE_RSP_0, MSR_OFFCORE_RSP_1, fixed};
 
 /// What an event needs of a PMU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,74 +20,14 @@ pub(crate) struct Constraint {
     pub(crate) extra: Option<(u32, u64)>,
 }
 
-/// Event codes, unit masks (all, if there are none), counters and precise counters. The first rule
-/// that matches holds. Without one, any general counter will do and none is precise.
-type Rule = (RangeInclusive<u16>, &'static [u8], u64, u64);
-
-const SUNNY_COVE: &[Rule] = &[
-    (0x03..=0x0a, &[], LOW, NONE),
-    (0x1f..=0x28, &[], LOW, NONE),
-    (0x32..=0x32, &[], LOW, NONE),
-    (0x48..=0x56, &[], LOW, NONE),
-    (0x60..=0x8b, &[], LOW, NONE),
-    (0xa3..=0xa3, &[0x04, 0x10, 0x14], ANY, NONE),
-    (0xa3..=0xa3, &[], LOW, NONE),
-    (0xa8..=0xb0, &[], LOW, NONE),
-    (0xb7..=0xbd, &[], LOW, NONE),
-    (0xc0..=0xc0, &[0x01], ANY | fixed(0), fixed(0)),
-    (0xc0..=0xc0, &[], ANY, ANY),
-    (0xc4..=0xc6, &[], ANY, ANY),
-    (0xc9..=0xc9, &[0x04], ANY, ANY),
-    (0xcd..=0xcd, &[], ANY, ANY),
-    (0xd0..=0xd4, &[], LOW, LOW),
-    (0xd5..=0xe6, &[], LOW, NONE),
-    (0xef..=0xf4, &[], LOW, NONE),
-];
-
-/// Redwood Cove has the same.
-const GOLDEN_COVE: &[Rule] = &[
-    (0x2e..=0x2e, &[], ANY, NONE),
-    (0x3c..=0x3c, &[], ANY, NONE),
-    (0x01..=0x8f, &[], LOW, NONE),
-    (0xa3..=0xa3, &[0x04, 0x10], ANY, NONE),
-    (0xa3..=0xa3, &[], LOW, NONE),
-    (0xa4..=0xa4, &[0x04, 0x08], 0x01, NONE),
-    (0xc0..=0xc0, &[], ANY, 0xfe),
-    (0xc4..=0xc6, &[], ANY, ANY),
-    (0xc9..=0xc9, &[0x04], ANY, ANY),
-    (0xcd..=0xcd, &[0x01], 0xfe, 0xfe),
-    (0xcd..=0xcd, &[0x02], 0x01, 0x01),
-    (0xce..=0xce, &[], 0x01, NONE),
-    (0xd0..=0xdf, &[], LOW, LOW),
-];
-
-const CRESTMONT: &[Rule] = &[
-    (0x03..=0x03, &[], ANY, ANY),
-    (0x13..=0x13, &[], ANY, ANY),
-    (0x72..=0x72, &[], ANY, ANY),
-    (0xc0..=0xc2, &[], ANY, ANY),
-    (0xc4..=0xc8, &[], ANY, ANY),
-    (0xd0..=0xd0, &[0x05], 0x03, 0x03),
-    (0xd0..=0xe4, &[], ANY, ANY),
-];
-
 impl Generation {
-    fn rules(&self) -> &'static [Rule] {
-        match self.model {
-            Some(Model::Icx) => SUNNY_COVE,
-            Some(Model::Spr | Model::Gnr) => GOLDEN_COVE,
-            Some(Model::Srf) => CRESTMONT,
-            _ => &[],
-        }
-    }
-
     /// What `selector` needs of this generation's PMU.
     pub(crate) fn constraint(&self, selector: Selector) -> Constraint {
         let Selector { code, umask, .. } = selector;
         let applies = |(codes, umasks, ..): &&Rule| {
             codes.contains(&code) && (umasks.is_empty() || umasks.contains(&umask))
         };
-        let rule = self.rules().iter().find(applies);
+        let rule = self.constraints.iter().find(applies);
         let (general, precise) = rule.map_or((ANY, NONE), |rule| (rule.2, rule.3));
         // A fixed counter has no counter mask and no edge detector.
         let plain = selector.cmask == 0 && !selector.edge && !selector.invert;

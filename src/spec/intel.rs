@@ -48,6 +48,12 @@ pub(crate) const FIXED_CTRL_ADAPTIVE: u64 = 1 << 32;
 
 /// The bit of fixed counter 0 in the global registers.
 pub(crate) const GLOBAL_FIXED_SHIFT: u8 = 32;
+
+/// The bit of fixed counter `number` in the global registers.
+pub(crate) const fn fixed(number: u8) -> u64 {
+    1 << (GLOBAL_FIXED_SHIFT + number)
+}
+
 pub(crate) const GLOBAL_PERF_METRICS: u64 = 1 << 48;
 /// The same on AMD.
 pub(crate) const GLOBAL_LBR_FROZEN: u64 = 1 << 58;
@@ -94,7 +100,7 @@ pub(crate) struct ExtraMsr {
     pub(crate) events: &'static [u16],
 }
 
-const fn offcore(index: u32, events: &'static [u16]) -> ExtraMsr {
+pub(super) const fn offcore(index: u32, events: &'static [u16]) -> ExtraMsr {
     ExtraMsr {
         index,
         writable: 0x3f_ffff_ffff,
@@ -102,7 +108,7 @@ const fn offcore(index: u32, events: &'static [u16]) -> ExtraMsr {
     }
 }
 
-const fn load_latency(events: &'static [u16]) -> ExtraMsr {
+pub(super) const fn load_latency(events: &'static [u16]) -> ExtraMsr {
     ExtraMsr {
         index: MSR_PEBS_LD_LAT,
         writable: 0xffff,
@@ -110,7 +116,7 @@ const fn load_latency(events: &'static [u16]) -> ExtraMsr {
     }
 }
 
-const fn front_end(events: &'static [u16]) -> ExtraMsr {
+pub(super) const fn front_end(events: &'static [u16]) -> ExtraMsr {
     ExtraMsr {
         index: MSR_PEBS_FRONTEND,
         writable: 0x7f_ff1f,
@@ -118,40 +124,10 @@ const fn front_end(events: &'static [u16]) -> ExtraMsr {
     }
 }
 
-const fn unchecked(index: u32, events: &'static [u16]) -> ExtraMsr {
+pub(super) const fn unchecked(index: u32, events: &'static [u16]) -> ExtraMsr {
     ExtraMsr {
         index,
         writable: u64::MAX,
         events,
     }
 }
-
-/// Ice Lake's too.
-pub(super) const SKYLAKE_EXTRA: &[ExtraMsr] = &[
-    offcore(MSR_OFFCORE_RSP_0, &[0x01b7]),
-    offcore(MSR_OFFCORE_RSP_1, &[0x01bb]),
-    load_latency(&[0x01cd]),
-    front_end(&[0x01c6]),
-];
-
-pub(super) const GOLDEN_COVE_EXTRA: &[ExtraMsr] = &[
-    offcore(MSR_OFFCORE_RSP_0, &[0x012a]),
-    offcore(MSR_OFFCORE_RSP_1, &[0x012b]),
-    load_latency(&[0x01cd]),
-    front_end(&[0x01c6, 0x40ad, 0x04c2]),
-];
-
-pub(super) const REDWOOD_COVE_EXTRA: &[ExtraMsr] = &[
-    offcore(MSR_OFFCORE_RSP_0, &[0x012a]),
-    offcore(MSR_OFFCORE_RSP_1, &[0x012b]),
-    load_latency(&[0x01cd]),
-    front_end(&[0x02c6, 0x03c6, 0x40ad, 0x04c2]),
-];
-
-pub(super) const CRESTMONT_EXTRA: &[ExtraMsr] = &[
-    unchecked(MSR_OFFCORE_RSP_0, &[0x01b7]),
-    unchecked(MSR_OFFCORE_RSP_1, &[0x02b7]),
-    load_latency(&[0x05d0]),
-    unchecked(MSR_SNOOP_RSP_0, &[0x0127]),
-    unchecked(MSR_SNOOP_RSP_1, &[0x0227]),
-];

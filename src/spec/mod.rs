@@ -6,14 +6,15 @@
 
 pub(crate) mod amd;
 pub(crate) mod caches;
-mod classify;
+pub(crate) mod classify;
 pub(crate) mod constraints;
 pub(crate) mod event;
 pub(crate) mod generation;
 pub(crate) mod ibs;
+pub(crate) mod identity;
 pub(crate) mod intel;
 pub(crate) mod lbr;
-pub(crate) mod model;
+pub(crate) mod models;
 pub(crate) mod pebs;
 #[cfg(test)]
 mod perfmon;

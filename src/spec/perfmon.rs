@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::event::Selector;
-use super::model::Model;
+use super::models::Model;
 use crate::skipped::skipped;
 
 const LISTS: [(Model, &str); 4] = [

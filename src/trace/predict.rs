@@ -39,6 +39,19 @@ pub(crate) fn decode(memory: &Linear, cpu: &Cpu) -> Result<Instruction, u8> {
     }
 }
 
+/// The number of instructions from the vCPU's next one up to and including a branch, at least 1 and
+/// at most `limit`.
+pub(crate) fn straight_line(vcpu: &dyn Vcpu, limit: u32) -> u32 {
+    let mut cpu = *vcpu.cpu();
+    let falls_through = |_: &u32| {
+        decode(&vcpu.linear(), &cpu).is_ok_and(|instruction| {
+            cpu.rip = instruction.next_ip();
+            instruction.flow_control() == FlowControl::Next
+        })
+    };
+    1 + (1..limit).take_while(falls_through).count() as u32
+}
+
 /// Predicts single instructions of any kind.
 pub(super) struct Predictor(InstructionInfoFactory);
 

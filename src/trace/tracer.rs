@@ -2,6 +2,8 @@
 
 //! Follows a vCPU from breakpoint to breakpoint.
 
+use std::time::Duration;
+
 use super::forecast::{Forecast, Hop, watched};
 use super::predict::{Prediction, Predictor, sets_resume_flag};
 use super::returns::Returns;
@@ -11,6 +13,9 @@ use crate::guest::{Cpu, Frame, Vcpu};
 use crate::sample::{Branch, BranchKind, Ring};
 use crate::spec::x86::{PTE_ADDRESS, RFLAGS_RF, VECTOR_GP};
 use crate::stats::Stats;
+
+/// How long a traced vCPU may miss its breakpoint. The next kick after that ends the wait.
+pub(crate) const TRACE_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// How the tracer is to go on.
 pub(crate) struct Plan<'a> {

@@ -160,7 +160,8 @@ pub fn boot(plan: &str) -> Result<u8> {
 fn boot_plan(mut plan: Plan, sink: &mut dyn Sink) -> Result<()> {
     let kvm = host::open_kvm()?;
     let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-    let offer = vm_pmu::Host::probe(&kvm)?.offer(&cpuid, &plan.guest.pmu.config())?;
+    let host = vm_pmu::Host::probe(&kvm)?;
+    let offer = host.offer(&cpuid, &plan.guest.pmu.config_on(&host, &cpuid))?;
     let cases = plan.cases.iter().map(|name| guest::case_name(name));
     let settings = Settings {
         exact: offer.counters == Counters::Exact,

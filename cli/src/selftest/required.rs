@@ -17,7 +17,7 @@ pub fn cases(model: Option<Model>, counters: Counters) -> Vec<&'static str> {
     let Some(column) = COLUMNS.iter().position(|&c| c == counters.to_string()) else {
         return Vec::new();
     };
-    let is_intel = model.is_some_and(|model| model != Model::Zen4);
+    let is_intel = model.is_some_and(|model| model.has_pebs());
     let covers = |word| match word {
         "all" => true,
         "intel" => is_intel,

@@ -48,10 +48,11 @@ impl Vm {
         fd.create_irq_chip()
             .context("cannot create the interrupt controllers")?;
         let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        let mut pmu = config.pmu.config();
+        let host = Host::probe(&kvm)?;
+        let mut pmu = config.pmu.config_on(&host, &cpuid);
         pmu.baseline = config.baseline.map(|pool| pool.features);
         pmu.max_counters = config.baseline.map(|pool| pool.general_counters);
-        let pmu = VmPmu::new(&Host::probe(&kvm)?, &fd, &cpuid, &pmu)?;
+        let pmu = VmPmu::new(&host, &fd, &cpuid, &pmu)?;
         pmu.install_msr_filter(&fd)?;
         Ok(Self {
             saved_msrs: kvm.get_msr_index_list()?.as_slice().to_vec(),

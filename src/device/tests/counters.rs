@@ -173,7 +173,9 @@ fn the_guest_can_end_an_overflow_before_its_delivery() {
         rig.write(index, value);
         assert!(rig.due().is_empty() && rig.distance(general(0)) > Some(100));
         rig.device.overflow(due, None, &rig.vcpu, &mut rig.source);
-        assert_eq!((rig.device.take_pmi(), rig.tally()), (None, (0, 0)));
+        // Only a guest that acknowledges the overflow has taken its sample.
+        let dropped = u64::from(index != ACK);
+        assert_eq!((rig.device.take_pmi(), rig.tally()), (None, (0, dropped)));
     }
 }
 

@@ -18,7 +18,8 @@ use crate::guest::Vcpu;
 use crate::guest::fake::FakeVcpu;
 use crate::sample::{Branch, BranchKind, MemoryAccess, Ring, Sample};
 use crate::spec::event::EventKind;
-use crate::spec::model::{Identity, Model};
+use crate::spec::identity::Identity;
+use crate::spec::models::Model;
 use crate::spec::x86::PTE_WRITABLE;
 
 const WRAP: u64 = 1 << 48;

@@ -216,7 +216,10 @@ fn what_nothing_backs_is_hidden_or_listed() {
     assert_eq!(find(&imposed(spr), 0xa, 0), [0x0830_0805, 0xfa, 7, 0x8603]);
     assert_eq!(find(&imposed(spr), 0x1c, 0), [0x8000_000b, 3, 4, 0]);
     let mut rig = Rig::with(spr);
-    assert_eq!((rig.read(0x345), rig.rdpmc(0x2000_0000)), (0x64ff, None));
+    assert_eq!((rig.read(0x345), rig.rdpmc(0x2000_0000)), (0xe4ff, None));
+    // Linux enables the metrics that it lists, although it opens none without their counter.
+    rig.write(GLOBAL, 1 << 48);
+    assert!(rig.faults(GLOBAL, 1 << 35));
 
     let unhidden =
         |model: Model| Vec::from_iter(profile(model.identity(), UNMEASURED).unhidden().iter());
@@ -342,6 +345,6 @@ fn models_parse_by_name() {
     let message = "skx".parse::<Model>().unwrap_err().to_string();
     assert_eq!(
         message,
-        "unknown model `skx`: choose from icx, spr, gnr, srf, zen4"
+        "unknown model `skx`: choose from icx, spr, gnr, srf, zen4, zen5"
     );
 }

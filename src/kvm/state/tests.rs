@@ -5,10 +5,10 @@
 use std::fs;
 
 use super::VcpuState;
+use crate::counting::Unbound;
 use crate::device::{Backing, Device, Feature, Profile};
 use crate::sample::{CounterId, CounterSet};
-use crate::source::Unbound;
-use crate::spec::model::Model;
+use crate::spec::models::Model;
 
 fn sample(name: &str) -> Vec<u8> {
     fs::read(format!(

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS};
 use kvm_ioctls::{SyncReg, VcpuFd};
 
+use crate::counting::{Driver, Unbound};
 use crate::device::Device;
 use crate::guest::{Physical, Vcpu};
 use crate::kvm::debug::{DR6_BS, Debug};
@@ -17,9 +18,10 @@ use crate::kvm::view::{View, has_exception, is_elsewhere};
 use crate::kvm::vm::Shared;
 use crate::kvm::{VcpuState, msr, pmi};
 use crate::sample::Ring;
-use crate::source::{Driver, Kick, Stop, Timer, Unbound};
+use crate::sampling::Stop;
 use crate::spec::x86::{RFLAGS_RF, RFLAGS_TF};
 use crate::stats::Stats;
+use crate::sys::{Kick, Timer};
 use crate::trace::Watch;
 
 /// How often a guest that uses its PMU is looked at: for its own breakpoints, its IDT, a trace that
@@ -59,7 +61,7 @@ impl Core {
         Self {
             device: Device::new(shared.profile),
             driver: Box::new(Unbound),
-            debug: Debug::default(),
+            debug: Debug::new(shared.warnings.clone()),
             trap: Trap::new(shared.config.hold_rdpmc_trap, !shared.has_debug_store()),
             alarm: None,
             alarm_at: None,
@@ -96,7 +98,8 @@ impl Core {
     pub(super) fn stats(&mut self) -> Stats {
         let tally = self.device.take_tally();
         self.stats.samples += tally.samples;
-        self.stats.dropped += tally.dropped;
+        self.stats.repeated += tally.repeated;
+        self.stats.dropped = self.stats.dropped.saturating_add(tally.dropped);
         self.stats += self.driver.take_stats();
         self.stats
     }
@@ -190,10 +193,16 @@ impl Core {
                 set_resume_flag(vcpu, !stop_here);
             }
         }
+        while let Some(unmeasured) = self.device.take_unmeasured() {
+            self.shared.warnings.once_for(unmeasured as u64, unmeasured);
+        }
         self.deliver_pmis(vcpu)
     }
 
     pub(super) fn apply_debug(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
+        if self.debug.watch.block_interrupts {
+            self.shared.apicv.inhibit(vcpu).action("switch APICv off")?;
+        }
         self.debug.apply(vcpu, self.trap.address(), &mut self.stats)
     }
 

@@ -3,7 +3,10 @@
 //! The event tables, against Intel's own lists.
 
 use super::*;
-use crate::spec::model::{Identity, Model};
+use crate::spec::event::BranchClass::*;
+use crate::spec::event::EventKind::*;
+use crate::spec::identity::Identity;
+use crate::spec::models::Model;
 use crate::spec::perfmon;
 
 /// What Intel's name for an event says that it counts.

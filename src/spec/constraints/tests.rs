@@ -4,6 +4,7 @@
 
 use super::*;
 use crate::spec::intel::{MSR_PEBS_FRONTEND, MSR_PEBS_LD_LAT};
+use crate::spec::models::Model;
 use crate::spec::perfmon::{self, number};
 
 /// Reads `0,1,2,3`, `32` or `Fixed counter 0`.

@@ -1,0 +1,330 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Counts what ring 3 executes, by following all of it.
+//!
+//! The vCPU runs ring 3 with interrupts blocked, from one breakpoint to the next, so whatever it
+//! retires has been seen. Interrupts come in only while it is parked on a breakpoint at its own next
+//! instruction. The kernel runs freely, up to a breakpoint on its way back.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use super::unmeasured::EventWarnings;
+use crate::device::{Backing, Device, Feature, Program, Source};
+use crate::guest::Vcpu;
+use crate::sample::{CounterId, CounterSet, Ring};
+use crate::sampling::{Retired, Sampler, Stop, Stopped};
+use crate::spec::event::EventKind;
+use crate::stats::Stats;
+use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch};
+
+/// How long the guest's interrupts wait for the next chance to come in.
+const PARK_INTERVAL: Duration = Duration::from_millis(2);
+/// They also wait for this many stops, so that a slow host still gets the program somewhere.
+const PARK_STOPS: u32 = 16;
+/// What the exact source backs.
+pub(crate) fn backing() -> Backing {
+    use Feature::{
+        Branches, Cycles, Instructions, Lbr, LbrCallStack, LbrCounters, Precise, RefCycles,
+    };
+    let features = [
+        Cycles,
+        RefCycles,
+        Instructions,
+        Branches,
+        Precise,
+        Lbr,
+        LbrCallStack,
+        LbrCounters,
+    ];
+    Backing {
+        features: features.into_iter().collect(),
+        general_counters: CounterId::MAX_GENERAL,
+    }
+}
+
+/// Each counter's events.
+#[derive(Clone, Copy, Debug, Default)]
+struct Totals {
+    /// `None` for a counter that never advances.
+    kinds: [Option<EventKind>; CounterId::COUNT],
+    totals: [u64; CounterId::COUNT],
+    targets: [u64; CounterId::COUNT],
+    /// The counters that run and can advance.
+    running: CounterSet,
+}
+
+impl Totals {
+    /// Counts `step`, and returns whether it overflows a counter.
+    fn retire(&mut self, step: &Step) -> bool {
+        let mut overflows = false;
+        for index in self.running.iter().map(CounterId::index) {
+            if self.kinds[index].and_then(|kind| step.causes(kind)) == Some(true) {
+                self.totals[index] += 1;
+                overflows |= self.totals[index] >= self.targets[index];
+            }
+        }
+        overflows
+    }
+}
+
+/// The totals, as the device's source.
+struct Counts {
+    totals: Totals,
+    warnings: EventWarnings,
+}
+
+impl Counts {
+    /// Whether `program` advances. It warns of whatever its count leaves out.
+    fn backs(&self, program: &Program) -> bool {
+        let (event, kind) = (program.event, program.event.kind);
+        // Which loads are slow is not known, so all of them can only be offered as samples.
+        let seen = Step::default().causes(kind).is_some()
+            && (kind != EventKind::LoadLatency || program.precise);
+        if !seen {
+            if kind != EventKind::LoadLatencyAux || !program.precise {
+                self.warnings.reads_zero(event, "exact");
+            }
+            return false;
+        }
+        if !program.rings.user {
+            self.warnings.once(
+                event,
+                "reads 0 for the kernel (:k), as the exact source counts only user space; \
+                 Config::counters = hardware would count it, on a host with a PMU",
+            );
+        } else if program.rings.kernel {
+            self.warnings.once(
+                event,
+                "leaves out the kernel, as the exact source counts only user space; add :u to the \
+                 event to ask for just that",
+            );
+        }
+        if kind.is_time() && program.rings.user {
+            self.warnings.once(
+                event,
+                "counts instructions under the exact source, so rates and IPC mean nothing; \
+                 Config::counters = clock would measure time",
+            );
+        }
+        program.rings.user
+    }
+}
+
+impl Source for Counts {
+    fn configure(&mut self, counter: CounterId, program: Option<&Program>) {
+        let backed = program.filter(|program| self.backs(program));
+        self.totals.kinds[counter.index()] = backed.map(|program| program.event.kind);
+    }
+
+    fn total(&mut self, counter: CounterId) -> u64 {
+        self.totals.totals[counter.index()]
+    }
+
+    fn overflow_at(&mut self, counter: CounterId, total: Option<u64>) {
+        let (totals, index) = (&mut self.totals, counter.index());
+        totals.running.remove(counter);
+        if let (Some(target), Some(_)) = (total, totals.kinds[index]) {
+            totals.targets[index] = target;
+            totals.running.insert(counter);
+        }
+    }
+}
+
+/// The `exact` source of one vCPU.
+pub(crate) struct Exact {
+    counts: Counts,
+    sampler: Sampler,
+    tracer: Tracer,
+    /// When interrupts were last open, and the stops since.
+    opened: Instant,
+    stops: u32,
+    /// When the vCPU was last sent on.
+    sent: Option<Instant>,
+    /// Whether it has been given more time since.
+    reprieved: bool,
+    stats: Stats,
+}
+
+impl Exact {
+    pub(crate) fn new(sampler: Sampler, look_ahead: bool, warnings: EventWarnings) -> Self {
+        let now = Instant::now();
+        Self {
+            counts: Counts {
+                totals: Totals::default(),
+                warnings,
+            },
+            sampler,
+            tracer: Tracer::new(look_ahead),
+            opened: now,
+            stops: 0,
+            sent: None,
+            reprieved: false,
+            stats: Stats::default(),
+        }
+    }
+
+    fn lose(&mut self, device: &mut Device) {
+        device.break_branches();
+        self.counts.warnings.log.once(
+            "the guest ran code that the exact source could not follow, so its counts are too low; \
+             one cause is threads that race on memory, which one vCPU rules out",
+        );
+    }
+
+    /// Whether a kick leaves the vCPU to run on to its breakpoint.
+    fn may_run_on(&mut self, now: Instant, vcpu: &dyn Vcpu) -> bool {
+        if self.sent.is_none_or(|sent| now - sent < TRACE_TIMEOUT) {
+            return true;
+        }
+        // A busy host may have held it up in a loop whose rounds the registers do not tell apart.
+        let reprieve = !self.reprieved && self.tracer.is_on_course(vcpu.cpu());
+        if reprieve {
+            (self.sent, self.reprieved) = (None, true);
+        }
+        reprieve
+    }
+
+    /// Counts what has retired. Returns whether an overflow was served, or `None` if the vCPU is
+    /// still on its way.
+    fn count(
+        &mut self,
+        why: Stop,
+        now: Instant,
+        vcpu: &dyn Vcpu,
+        device: &mut Device,
+    ) -> Option<bool> {
+        let sighting = self.tracer.observe(vcpu, why != Stop::Breakpoint)?;
+        let recording = device.branch_filter().is_some();
+        let mut overflowed = None;
+        for step in sighting.steps {
+            if self.counts.totals.retire(step) {
+                overflowed = Some(*step);
+            }
+            if let Some(branch) = step.branch().filter(|_| recording) {
+                device.record_branch(&branch, &mut self.counts);
+            }
+        }
+        if sighting.lost {
+            self.lose(device);
+        }
+        let Some(step) = overflowed else {
+            return Some(false);
+        };
+        let source = &mut self.counts;
+        let guest = &mut Stopped {
+            why,
+            now,
+            vcpu,
+            device,
+            source,
+        };
+        self.sampler.serve_all(guest, &mut Retired(step));
+        Some(true)
+    }
+
+    fn proceed(&mut self, park: bool, vcpu: &dyn Vcpu, device: &mut Device) -> Result<(), Stuck> {
+        let mut rehearsal = self.counts.totals;
+        let plan = Plan {
+            kernel: false,
+            interruptible: park,
+            is_last: &mut |step| rehearsal.retire(step),
+        };
+        let resumed = self.tracer.proceed(vcpu, plan)?;
+        let gap = device.branch_filter().is_some_and(|filter| match resumed {
+            Resumed::Directly => false,
+            // The guest saves and restores a task's call stack itself.
+            _ if filter.call_stack => false,
+            Resumed::AfterKernel => filter.rings.kernel,
+            Resumed::Elsewhere => true,
+        });
+        if gap {
+            device.break_branches();
+        }
+        Ok(())
+    }
+}
+
+impl Driver for Exact {
+    fn source(&mut self) -> &mut dyn Source {
+        &mut self.counts
+    }
+
+    fn entering(&mut self, now: Instant) -> std::io::Result<()> {
+        self.sent.get_or_insert(now);
+        Ok(())
+    }
+
+    fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
+        let was_running = self.tracer.is_running();
+        let active = !self.counts.totals.running.is_empty();
+        let source = &mut self.counts;
+        self.sampler.observe(&mut Stopped {
+            why,
+            now,
+            vcpu,
+            device,
+            source,
+        });
+        let uneventful = match why {
+            Stop::Kick => !was_running || self.may_run_on(now, vcpu),
+            Stop::Msr => self.tracer.is_waiting_for_return(),
+            _ => false,
+        };
+        if uneventful || !active && self.tracer.is_idle() {
+            return;
+        }
+        let Some(served) = self.count(why, now, vcpu, device) else {
+            return;
+        };
+        if !was_running {
+            (self.opened, self.stops) = (now, 0);
+        }
+        self.stops += 1;
+
+        // Counters stop for every interrupt handler, so breakpoints stay until ring 3 is next.
+        let result = match why {
+            Stop::Breakpoint | Stop::Pause if !active => return self.tracer.stop(),
+            Stop::Msr | Stop::GuestTrap => self.tracer.wait_for_return(vcpu),
+            _ => {
+                let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
+                let interrupt_waits = served || overdue;
+                let user = vcpu.cpu().ring == Ring::User;
+                self.proceed(
+                    user && (interrupt_waits || why != Stop::Breakpoint),
+                    vcpu,
+                    device,
+                )
+            }
+        };
+        if result.is_err() {
+            self.stats.traces_lost += 1;
+            self.lose(device);
+            if self.tracer.wait_for_return(vcpu).is_err() {
+                self.tracer.stop();
+            }
+        }
+        (self.sent, self.reprieved) = (None, false);
+    }
+
+    fn suspend(&mut self, device: &mut Device) {
+        if !self.counts.totals.running.is_empty() {
+            self.stats.traces_lost += 1;
+            self.lose(device);
+        }
+        self.tracer.stop();
+    }
+
+    fn take_watch(&mut self) -> Option<Watch> {
+        self.tracer.take_watch()
+    }
+
+    fn take_stats(&mut self) -> Stats {
+        self.stats += self.tracer.take_stats();
+        self.stats += self.sampler.take_stats();
+        std::mem::take(&mut self.stats)
+    }
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Loops whose rounds the registers do not tell apart.
+
+use super::*;
+use crate::device::Profile;
+use crate::guest::fake::FakeVcpu;
+use crate::guest::fuzz::{KERNEL_CODE, KERNEL_DATA, USER_CODE, USER_DATA, machine};
+use crate::sampling::RateLimiter;
+use crate::spec::models::Model;
+use crate::spec::x86::{RFLAGS_RF, RSI, RSP};
+
+const PROGRAM: &[u8] = &[
+    0xfe, 0x0e, // 1: decb (%rsi)
+    0x74, 0x04, // jz 2f
+    0x31, 0xc0, // xor %eax, %eax
+    0xeb, 0xf8, // jmp 1b
+    0x0f, 0x05, // 2: syscall
+];
+const END: u64 = USER_CODE + 8;
+const ZF_AND_PF: u64 = 0x44;
+/// The last instruction of the machine's page-fault handler.
+const IRET: u64 = KERNEL_CODE + 14 * 16 + 4;
+
+struct Guest {
+    vcpu: FakeVcpu,
+    device: Device,
+    exact: Exact,
+    watch: Watch,
+    now: Instant,
+}
+
+impl Guest {
+    /// Counts instructions, with an overflow after `period`, at the top of a loop of ten rounds.
+    fn new(period: u64) -> Self {
+        let limiter = RateLimiter::new(Duration::ZERO, Default::default()).only_frequencies();
+        let mut guest = Self {
+            vcpu: machine(),
+            device: Device::new(Profile::new(Model::ALL[0].identity(), backing())),
+            exact: Exact::new(
+                Sampler::new(None, limiter),
+                true,
+                EventWarnings::of(Model::ALL[0]),
+            ),
+            watch: Watch::default(),
+            now: Instant::now(),
+        };
+        guest.vcpu.poke(USER_CODE, PROGRAM);
+        guest.vcpu.poke(USER_DATA, &[10]);
+        guest.vcpu.cpu.registers.general[RSI] = USER_DATA;
+        for (index, value) in [(0x4c1, (1 << 48) - period), (0x186, 0x51_00c0), (0x38f, 1)] {
+            let source = guest.exact.source();
+            guest.device.write_msr(index, value, source).unwrap();
+        }
+        guest.go_to(USER_CODE);
+        guest
+    }
+
+    fn go_to(&mut self, rip: u64) {
+        let cpu = &mut self.vcpu.cpu;
+        (cpu.rip, cpu.ring, cpu.registers.rflags) = (rip, Ring::User, ZF_AND_PF);
+    }
+
+    fn stop(&mut self, why: Stop, after: Duration) {
+        self.exact.entering(self.now).unwrap();
+        self.now += after;
+        (self.exact).stopped(why, self.now, &self.vcpu, &mut self.device);
+        self.watch = self.exact.take_watch().unwrap_or(self.watch);
+    }
+
+    /// The instructions counted, and the traces lost.
+    fn tally(&mut self) -> (u64, u64) {
+        let counted = self.exact.counts.total(CounterId::general(0).unwrap());
+        (counted, self.exact.take_stats().traces_lost)
+    }
+}
+
+#[test]
+fn a_return_that_drops_the_resume_flag_counts_no_round() {
+    // The overflow ends the forecast after one round.
+    let mut guest = Guest::new(4);
+    let (registers, stack) = (guest.vcpu.cpu.registers, KERNEL_DATA + 0xf00);
+    let frame = [USER_CODE, 0x33, ZF_AND_PF | RFLAGS_RF, 0, 0];
+    (guest.vcpu).poke(stack, frame.map(u64::to_le_bytes).as_flattened());
+    (guest.vcpu.cpu.rip, guest.vcpu.cpu.ring) = (IRET, Ring::Kernel);
+    guest.vcpu.cpu.registers.general[RSP] = stack;
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert!(guest.watch.block_interrupts);
+
+    guest.vcpu.cpu.registers = registers;
+    guest.go_to(USER_CODE);
+    if guest.watch.needed.contains(&Some(USER_CODE)) {
+        guest.stop(Stop::Breakpoint, Duration::ZERO);
+    }
+    assert_eq!(guest.tally(), (0, 0));
+}
+
+#[test]
+fn a_vcpu_that_the_host_held_up_in_the_loop_loses_nothing() {
+    let mut guest = Guest::new(1000);
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert_eq!(guest.watch.needed[0], Some(END));
+    guest.stop(Stop::Kick, 2 * TRACE_TIMEOUT);
+    guest.stop(Stop::Kick, TRACE_TIMEOUT / 2);
+
+    guest.go_to(END);
+    guest.vcpu.poke(USER_DATA, &[0]);
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert_eq!(guest.tally(), (9 * 4 + 2, 0));
+}
+
+#[test]
+fn a_vcpu_that_never_leaves_the_loop_gets_its_interrupts_back() {
+    let mut guest = Guest::new(1000);
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    for blocked in [true, false] {
+        guest.stop(Stop::Kick, 2 * TRACE_TIMEOUT);
+        assert_eq!(guest.watch.block_interrupts, blocked);
+    }
+    assert_eq!(guest.tally(), (0, 1));
+}

@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Turns what a guest counts into the attributes of a host event.
+
+use perf_event_open_sys::bindings::{PERF_FORMAT_GROUP, perf_event_attr};
+
+use super::machine::Machine;
+use crate::device::Program;
+use crate::sample::Rings;
+use crate::spec::event::RawEvent;
+use crate::spec::event::{Event, EventKind, Selector};
+use crate::spec::identity::{Identity, Vendor};
+use crate::spec::intel::{EVTSEL_EDGE, EVTSEL_INV};
+
+/// A period that no counter reaches. Only an event that was opened with a period can get another.
+pub(super) const ENDLESS: u64 = 1 << 47;
+
+/// The unit mask of the first top-down metric, whose event code is zero.
+const FIRST_METRIC: u8 = 0x80;
+
+/// An event in the host's encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HostEvent {
+    pub(super) selector: Selector,
+    pub(super) rings: Rings,
+    /// The number of top-down metrics in its group. The leader of such a group cannot have a period.
+    pub(super) metrics: u8,
+}
+
+const fn plain(code: u16, umask: u8) -> Selector {
+    Selector {
+        code,
+        umask,
+        cmask: 0,
+        edge: false,
+        invert: false,
+        extra: None,
+    }
+}
+
+impl HostEvent {
+    /// The attributes of this event on `pmu`. It starts disabled.
+    pub(super) fn leader(&self, pmu: u32) -> perf_event_attr {
+        let mut attr = self.attributes(pmu, self.selector);
+        attr.set_disabled(1);
+        // The kernel would otherwise share the counter out in turns, and say nothing.
+        attr.set_pinned(1);
+        match self.metrics {
+            0 => attr.__bindgen_anon_1.sample_period = ENDLESS,
+            _ => attr.read_format = PERF_FORMAT_GROUP.into(),
+        }
+        attr
+    }
+
+    /// The attributes of the rest of its group.
+    pub(super) fn members(&self, pmu: u32) -> impl Iterator<Item = perf_event_attr> {
+        (0..self.metrics).map(move |metric| self.attributes(pmu, plain(0, FIRST_METRIC + metric)))
+    }
+
+    /// `precise_ip` stays zero: PEBS does not run in a guest, and with it the counter would not.
+    fn attributes(&self, pmu: u32, selector: Selector) -> perf_event_attr {
+        let mut attr = perf_event_attr {
+            type_: pmu,
+            config: RawEvent::of(selector).0
+                | (u64::from(selector.edge) * EVTSEL_EDGE)
+                | (u64::from(selector.invert) * EVTSEL_INV)
+                | u64::from(selector.cmask) << 24,
+            ..perf_event_attr::default()
+        };
+        attr.__bindgen_anon_3.config1 = selector.extra.unwrap_or(0);
+        attr.set_exclude_host(1);
+        attr.set_exclude_user((!self.rings.user).into());
+        attr.set_exclude_kernel((!self.rings.kernel).into());
+        attr
+    }
+}
+
+/// What `event` would count for `guest` without its counter mask and edge flag.
+pub(super) fn base_kind(guest: Identity, event: Event) -> EventKind {
+    let base = plain(event.selector.code, event.selector.umask);
+    match event.kind {
+        EventKind::Other => guest.generation().classify(base).kind,
+        kind => kind,
+    }
+}
+
+impl Machine {
+    /// This host's encoding of `kind`, for a guest's `fixed` counter or for a general one.
+    ///
+    /// Instructions and cycles get their general encodings, which every kernel also puts on the
+    /// fixed counters. A kernel that does not know a pseudo-encoding accepts it, and counts nothing.
+    pub(super) fn encode(&self, kind: EventKind, fixed: bool) -> Option<Selector> {
+        let generation = self.generation();
+        let encodings = generation.events.iter().copied().flatten();
+        let mut matching = encodings.filter(|encoding| encoding.0 != 0 && encoding.2 == kind);
+        let general = matching.next().map(|&(code, umask, _)| plain(code, umask));
+        match (generation.vendor, kind) {
+            // On older cores the general encoding counts the crystal clock.
+            (Vendor::Intel, EventKind::RefCycles) => {
+                let general = general.filter(|_| !fixed && self.is_listed());
+                general.or(Some(plain(0, 3)))
+            }
+            (Vendor::Intel, EventKind::Slots) if fixed => general.map(|_| plain(0, 4)),
+            _ => general,
+        }
+    }
+
+    /// The host event that counts `program` for `guest`, or that paces its samples.
+    pub(super) fn translate(&self, guest: Identity, program: &Program) -> Option<HostEvent> {
+        use EventKind::*;
+        let Event { kind, selector } = program.event;
+        let fixed = guest.vendor == Vendor::Intel && selector.code == 0;
+        let raw = self.shares_codes_with(guest).then_some(selector);
+        let paced_by = |kind| self.encode(kind, false).or(self.encode(Cycles, false));
+        let selector = match kind {
+            IbsOp { counts_cycles } => paced_by(if counts_cycles { Cycles } else { Instructions }),
+            // The latency events count only under PEBS.
+            Loads | LoadLatency if program.precise => paced_by(Loads),
+            Stores | StoreSampling if program.precise => paced_by(Stores),
+            LoadLatency | StoreSampling | LoadLatencyAux => raw,
+            Other => raw.or_else(|| self.qualified(guest, program.event)),
+            _ => self.encode(kind, fixed),
+        }?;
+        let grouped = fixed && kind == Slots;
+        Some(HostEvent {
+            selector,
+            rings: program.rings,
+            metrics: u8::from(grouped) * guest.generation().metrics,
+        })
+    }
+
+    /// An event with a neutral meaning, under a counter mask or an edge flag.
+    fn qualified(&self, guest: Identity, event: Event) -> Option<Selector> {
+        let base = self.encode(base_kind(guest, event), false)?;
+        (base.code != 0).then_some(Selector {
+            code: base.code,
+            umask: base.umask,
+            extra: None,
+            ..event.selector
+        })
+    }
+}

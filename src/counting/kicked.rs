@@ -1,0 +1,98 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Serves the overflows of a source that kicks the vCPU: the clock, or the host's counters.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use crate::device::{Device, Source};
+use crate::guest::Vcpu;
+use crate::sample::Ring;
+use crate::sampling::{Provider, Sampler, Stop, Stopped, Traced};
+use crate::stats::Stats;
+use crate::trace::Watch;
+
+/// A source that kicks the vCPU when a counter overflows.
+pub(crate) trait KickSource: Source + Send {
+    /// The vCPU is about to run. While it is `traced`, its time is the tracer's.
+    fn entering(&mut self, now: Instant, traced: bool) -> io::Result<()>;
+
+    fn exited(&mut self, now: Instant);
+
+    /// A kick, perhaps for something else, found the vCPU in `ring`. Returns whether this is a
+    /// moment that the source chose, and so a fair one to sample.
+    fn kicked(&mut self, ring: Ring) -> bool;
+
+    /// Asks for no kick during the next `wait`. An overflow that is still unserved after that has
+    /// to kick again.
+    fn defer(&mut self, wait: Duration);
+
+    /// What has been tallied since the last call.
+    fn take_stats(&mut self) -> Stats {
+        Stats::default()
+    }
+}
+
+/// Turns the kicks of a [`KickSource`] into samples.
+pub(crate) struct KickDriver<S> {
+    source: S,
+    sampler: Sampler,
+    tracer: Traced,
+}
+
+impl<S: KickSource> KickDriver<S> {
+    pub(crate) fn new(source: S, sampler: Sampler, look_ahead: bool) -> Self {
+        let tracer = Traced::new(look_ahead);
+        Self {
+            source,
+            sampler,
+            tracer,
+        }
+    }
+}
+
+impl<S: KickSource> Driver for KickDriver<S> {
+    fn source(&mut self) -> &mut dyn Source {
+        &mut self.source
+    }
+
+    fn entering(&mut self, now: Instant) -> io::Result<()> {
+        self.source.entering(now, self.tracer.is_running())
+    }
+
+    fn exited(&mut self, now: Instant) {
+        self.source.exited(now);
+    }
+
+    fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
+        let fair =
+            why == Stop::Kick && !self.tracer.is_tracing() && self.source.kicked(vcpu.cpu().ring);
+        let source = &mut self.source;
+        let guest = &mut Stopped {
+            why,
+            now,
+            vcpu,
+            device,
+            source,
+        };
+        if let Some(wait) = self.sampler.stopped(fair, guest, &mut self.tracer) {
+            self.source.defer(wait);
+        }
+    }
+
+    fn suspend(&mut self, device: &mut Device) {
+        self.sampler.cancel(device, &mut self.tracer);
+    }
+
+    fn take_watch(&mut self) -> Option<Watch> {
+        self.tracer.take_watch()
+    }
+
+    fn take_stats(&mut self) -> Stats {
+        let mut stats = self.source.take_stats();
+        stats += self.tracer.take_stats();
+        stats += self.sampler.take_stats();
+        stats
+    }
+}

@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The periods of a sampling counter that have ended without a sample.
+//!
+//! A profiler writes minus its period to the counter, and expects a sample when that wraps. If
+//! samples cost too much, the device serves only one period in several: the *stride*. perf weighs
+//! each sample by its period, so a steady stride leaves a profile's shares as they are.
+//!
+//! No register holds the period. Linux writes what is left of it, at each overflow, timer tick and
+//! context switch, so it is inferred from those writes.
+
+/// A write of this many times the period, or more, is taken to start another profile.
+const JUMP_UP: u64 = 4;
+/// The same for a fraction of it. A context switch may restore any fraction, but seldom this one.
+const JUMP_DOWN: u64 = 1024;
+
+/// The most records that one sample is written as.
+pub(super) const MOST_RECORDS: u64 = 256;
+
+/// One counter's periods. It is not saved: the next writes rebuild it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Backlog {
+    /// The guest's period, in events. Never zero.
+    pub(crate) period: u64,
+    /// Whether the guest wrote that period in answer to an overflow.
+    pub(crate) reloaded: bool,
+    /// `None` for a new profile, whose every period is served until a stride is chosen.
+    pub(crate) stride: Option<f64>,
+    /// The events from the last write to the wrap.
+    written: u64,
+    /// The events that the guest can see since a wrap that it has yet to answer.
+    overrun: Option<u64>,
+    /// The events since the last sample, and the fraction of a period that it left over.
+    events: u64,
+    fraction: u64,
+}
+
+impl Backlog {
+    pub(super) fn new(period: u64) -> Self {
+        Self {
+            period,
+            reloaded: false,
+            stride: None,
+            written: period,
+            overrun: None,
+            events: 0,
+            fraction: 0,
+        }
+    }
+
+    /// Adds `events`, the last `overrun` of which follow a wrap.
+    pub(super) fn count(&mut self, events: u64, overrun: Option<u64>) {
+        self.events = self.events.saturating_add(events);
+        self.overrun = (self.overrun.map(|seen| seen.saturating_add(events))).or(overrun);
+    }
+
+    /// The guest has set the counter to wrap after `left` events.
+    pub(super) fn write(&mut self, left: u64) {
+        let (former, overrun) = (self.period, self.overrun.take());
+        match overrun {
+            Some(overrun) => {
+                (self.period, self.reloaded) = (self.period_behind(left, overrun), true);
+            }
+            None if left < former / JUMP_DOWN => *self = Self::new(left),
+            None => self.period = former.max(left),
+        }
+        if self.period / JUMP_UP >= former {
+            self.stride = None;
+        }
+        self.written = left;
+    }
+
+    /// Linux takes an overrun of less than a period off the next one, and forgets a longer one.
+    fn period_behind(&self, left: u64, overrun: u64) -> u64 {
+        let whole = left.saturating_add(overrun);
+        let distance = |period: u64| (period as f64 / self.period as f64).ln().abs();
+        let taken_off = left != self.written
+            && overrun < self.period.saturating_add(self.period / 4)
+            && distance(whole) < distance(left);
+        if taken_off { whole } else { left }
+    }
+
+    /// The hardware has restarted the counter with `period`. IBS then awaits the guest's answer,
+    /// and PEBS does not.
+    pub(super) fn restart(&mut self, period: u64, awaits_answer: bool) {
+        self.overrun = awaits_answer.then_some(0);
+        if !awaits_answer {
+            (self.period, self.reloaded) = (period, false);
+        }
+    }
+
+    pub(crate) fn skips_periods(&self) -> bool {
+        self.stride.is_some_and(|stride| stride > 1.0)
+    }
+
+    /// The events from one sample to the next.
+    pub(super) fn spacing(&self) -> u64 {
+        (self.period as f64 * self.stride.unwrap_or(1.0)) as u64
+    }
+
+    /// The events that have yet to pass before an overflow is served.
+    pub(super) fn wait(&self) -> u64 {
+        match self.skips_periods() {
+            true => self.spacing().saturating_sub(self.events),
+            false => 0,
+        }
+    }
+
+    /// The periods since the last sample.
+    pub(crate) fn periods(&self) -> f64 {
+        self.events as f64 / self.period as f64
+    }
+
+    /// The most records for one sample. It bounds the harm of a period that was inferred wrongly.
+    pub(super) fn most_records(&self) -> u64 {
+        ((4.0 * self.stride.unwrap_or(1.0)) as u64).min(MOST_RECORDS)
+    }
+
+    /// Ends the backlog with a sample, `overrun` events after the wrap. Returns its periods.
+    pub(super) fn settle(&mut self, overrun: u64) -> u64 {
+        let events = std::mem::take(&mut self.events).saturating_add(self.fraction);
+        if !self.skips_periods() {
+            self.fraction = 0;
+            return (overrun / self.period).saturating_add(1);
+        }
+        self.fraction = events % self.period;
+        (events / self.period).max(1)
+    }
+
+    /// The periods that are lost with an overflow that the guest wipes out. Under a stride none
+    /// is, as the next sample accounts for them.
+    pub(super) fn cancel(&mut self, overrun: u64) -> u64 {
+        match self.skips_periods() {
+            true => 0,
+            false => self.settle(overrun),
+        }
+    }
+}

@@ -1,0 +1,9 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The samples that the host's perf writes, to a ring buffer or to a file.
+
+mod data_source;
+pub(crate) mod file;
+pub(crate) mod record;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod writer;

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Records without a VM. Fields are spelt as numbers from the kernel's ABI and AMD's manual.
+
+mod file;
+mod live;
+
+use super::*;
+use crate::device::{Feature, Overflow, Program};
+use crate::guest::fake::FakeVcpu;
+use crate::sample::{BranchFilter, Level, MemoryOp, Request, Rings, Sample};
+use crate::sampling::perf::writer;
+use crate::spec::event::{Event, EventKind, Selector};
+
+const KERNEL: u64 = 0xffff_ffff_8100_0000;
+/// The data sources of a load and of a store that hit the L1 cache.
+const LOAD: u64 = 0x102_6810_0142;
+const STORE: u64 = 0x102_6810_0144;
+
+const USER_BRANCHES: BranchFilter = BranchFilter {
+    rings: Rings::USER,
+    kinds: BranchFilter::ALL_KINDS,
+    call_stack: false,
+    depth: 32,
+};
+
+fn precise(kind: EventKind) -> Overflow {
+    let selector = Selector::default();
+    Overflow {
+        program: Program {
+            event: Event { kind, selector },
+            rings: Rings::ALL,
+            precise: true,
+        },
+        request: Request {
+            precise: true,
+            ..Request::default()
+        },
+    }
+}

@@ -1,0 +1,12 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Every system call but KVM's.
+
+mod perf_event;
+pub(crate) mod record;
+mod ring;
+mod timer;
+
+pub(crate) use perf_event::PerfEvent;
+pub(crate) use ring::RingBuffer;
+pub(crate) use timer::{Kick, Timer};
