@@ -1,40 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The choice between this machine's KVM and the emulated host.
+//! The machine that this process runs on: its KVM, and whether it is emulated.
 
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use kvm_ioctls::Kvm;
-
-/// Where the VMM runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Host {
-    /// This machine's /dev/kvm
-    Kvm,
-    /// Stock KVM inside QEMU's emulator
-    Emulated,
-}
-
-#[derive(Debug, clap::Args)]
-pub struct HostArgs {
-    /// Where the VMM runs [default: kvm if the CPU has VMX or SVM and /dev/kvm opens]
-    #[arg(long, env = "VM_PMU_HOST")]
-    host: Option<Host>,
-}
-
-impl HostArgs {
-    /// The host that was asked for, or else the best one that works.
-    pub fn choose(&self) -> Host {
-        self.host.unwrap_or_else(|| match open_kvm() {
-            Ok(_) => Host::Kvm,
-            Err(error) => {
-                log::info!("using the emulated host: {error:#}");
-                Host::Emulated
-            }
-        })
-    }
-}
 
 /// Opens `/dev/kvm`, unless the CPU lacks VMX and SVM: whatever answers there is not stock KVM.
 pub fn open_kvm() -> Result<Kvm> {

@@ -12,6 +12,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
+/// The environment variable that filters log lines, in `env_logger`'s syntax.
+pub const LOG_VARIABLE: &str = "VM_PMU_LOG";
+
 /// A reader that takes nothing for this long has stalled.
 const STALL: Duration = Duration::from_secs(5);
 

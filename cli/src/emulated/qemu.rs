@@ -12,17 +12,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::net::{SendFlags, send};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use super::heartbeat;
-use crate::args::MIB;
 use crate::assets::Program;
-use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
 use crate::console::Console;
 use crate::exit::{self, TimedOut};
-use crate::image::Initramfs;
-use crate::kernel_args;
-use crate::timeout::Timeout;
+use crate::image::{Initramfs, MIB, kernel_args};
+use crate::protocol::timeout::Timeout;
+use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
+
+/// The longest that an interrupt waits if QEMU loses it. The agent's `heartbeat` says why.
+const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// The emulated host, ready to boot.
 pub struct Machine {
@@ -70,7 +71,7 @@ impl Machine {
         let mut decoder = Decoder::new(sink);
         let mut buffer = vec![0; MAX_PAYLOAD];
         let mut last_beat = start;
-        channel.set_read_timeout(Some(heartbeat::INTERVAL))?;
+        channel.set_read_timeout(Some(HEARTBEAT))?;
         loop {
             let passed = self
                 .timeout
@@ -84,8 +85,10 @@ impl Machine {
             if decoder.exited() {
                 return Ok(());
             }
-            if last_beat.elapsed() >= heartbeat::INTERVAL {
-                heartbeat::beat(&channel, passed.is_some());
+            if last_beat.elapsed() >= HEARTBEAT {
+                // A machine that is not listening does without.
+                let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+                let _ = send(&channel, &[passed.is_some().into()], flags);
                 last_beat = Instant::now();
             }
             use io::ErrorKind::{ConnectionReset, Interrupted, WouldBlock};

@@ -2,6 +2,8 @@
 
 //! Builds the initramfs of a guest or of the emulated host.
 
+pub mod kernel_args;
+mod memory;
 mod needs;
 mod tree;
 
@@ -16,10 +18,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use walkdir::WalkDir;
 
+pub use self::memory::{MIB, least_memory};
 use self::tree::{Node, Tree};
-use crate::agent::{self, Job};
 use crate::assets::{Assets, LIBRARY_FOLDERS, Program, output_of};
 use crate::input::MAX_SIZE;
+use crate::protocol::job::{self, Job};
 
 /// Where an image has this executable.
 pub const VM_PMU: &str = "/usr/bin/vm-pmu";
@@ -53,7 +56,7 @@ impl Image {
         }
         let path = env::current_exe().context("cannot find this executable")?;
         image.add_program(VM_PMU, &Program::installed(path))?;
-        image.tree.insert(agent::INIT, Node::Link(VM_PMU.into()));
+        image.tree.insert(job::INIT, Node::Link(VM_PMU.into()));
         image.tree.insert("/tmp", Node::Folder);
         Ok(image)
     }
@@ -76,7 +79,7 @@ impl Image {
 
         image.tree.insert("/root", Node::Folder);
         let users = "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n";
-        let groups = format!("root:x:0:\nkvm:x:{}:user\nuser:x:1000:\n", agent::KVM_GROUP);
+        let groups = format!("root:x:0:\nkvm:x:{}:user\nuser:x:1000:\n", job::KVM_GROUP);
         let hosts = "127.0.0.1 localhost vm-pmu\n";
         for (name, text) in [("passwd", users), ("group", &groups), ("hosts", hosts)] {
             let node = Node::Text(text.into());
@@ -220,7 +223,7 @@ impl Image {
         self.tree.write(&mut out)?;
         // The job comes last, so that the agent notices if the kernel ran out of room.
         let mut last = Tree::default();
-        last.insert(agent::JOB_FILE, Node::Text(serde_json::to_string(job)?));
+        last.insert(job::JOB_FILE, Node::Text(serde_json::to_string(job)?));
         last.write(&mut out)?;
         cpio::newc::trailer(out)?.flush()?;
         let size = file.metadata()?.len();

@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use tempfile::TempDir;
 
 use super::*;
-use crate::agent::Role;
+use crate::protocol::job::Role;
 
 fn scratch() -> (TempDir, PathBuf) {
     let dir = tempfile::tempdir().unwrap();
@@ -68,7 +68,7 @@ fn a_folder_is_copied_with_the_links_that_lead_to_it() {
     assert_eq!(entry("real dir/empty"), Some((libc::S_IFDIR, &b""[..])));
     assert_eq!(entry("other"), entry("real dir/empty"));
     assert_eq!(entry("secret"), None);
-    assert!(entries.contains_key(Path::new(agent::JOB_FILE)));
+    assert!(entries.contains_key(Path::new(job::JOB_FILE)));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::fmt;
 use anyhow::{Result, bail, ensure};
 use vm_pmu::Feature;
 
-use super::guest::{Skip, case_name};
+use super::skip::Skip;
 
 const PREFIX: &str = "vm-pmu.";
 
@@ -27,8 +27,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Takes our words from a kernel's command line.
-    pub fn parse(line: &str) -> Result<Self> {
+    /// Takes our words from a kernel's command line. `case_name` looks up a case.
+    pub fn parse(line: &str, case_name: fn(&str) -> Result<&'static str>) -> Result<Self> {
         let mut settings = Self::default();
         // Linux takes hyphens and underscores in a parameter's name for the same.
         for word in line.replace('_', "-").replace('"', "").split_whitespace() {
@@ -79,6 +79,14 @@ impl fmt::Display for Settings {
 mod tests {
     use super::*;
 
+    fn parse(line: &str) -> Result<Settings> {
+        Settings::parse(line, |name| {
+            let mut known = ["cycles", "overflow", "fixed-0"].into_iter();
+            let found = known.find(|known| *known == name);
+            found.ok_or_else(|| anyhow::anyhow!("unknown case {name}"))
+        })
+    }
+
     #[test]
     fn settings_survive_the_command_line() {
         let full = Settings {
@@ -90,13 +98,13 @@ mod tests {
         };
         for settings in [full, Settings::default()] {
             let line = format!("console=ttyS0 {settings} quiet\n");
-            assert_eq!(Settings::parse(&line).unwrap(), settings);
+            assert_eq!(parse(&line).unwrap(), settings);
         }
     }
 
     #[test]
     fn words_are_read_as_linux_reads_them() {
-        let settings = Settings::parse("vm_pmu.exact=1 vm-pmu.unbacked=\"lbr_cycles\"").unwrap();
+        let settings = parse("vm_pmu.exact=1 vm-pmu.unbacked=\"lbr_cycles\"").unwrap();
         assert!(settings.exact);
         assert_eq!(settings.unbacked, [Feature::LbrCycles]);
     }
@@ -104,7 +112,7 @@ mod tests {
     #[test]
     fn a_mistyped_word_is_named() {
         for word in ["typo", "unbacked=typo", "cases=typo", "exact=typo"] {
-            let error = Settings::parse(&format!("vm-pmu.{word}")).unwrap_err();
+            let error = parse(&format!("vm-pmu.{word}")).unwrap_err();
             assert!(error.to_string().contains("typo"), "{error}");
         }
     }

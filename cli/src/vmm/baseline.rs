@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vm_pmu::{Counters, Features};
 
-use crate::args::MIB;
 use crate::input;
 
+const MAX_REPORT: u64 = 1 << 20;
 /// However short the guest's time, a pipe from a probe has this long.
 const PROBE_TIME: Duration = Duration::from_secs(60);
 
@@ -41,7 +41,7 @@ struct Source {
 
 impl Report {
     fn read(path: &Path, timeout: Option<Duration>) -> Result<Self> {
-        let bytes = input::read_stream(path, MIB, timeout.map(|time| time.max(PROBE_TIME)))?;
+        let bytes = input::read_stream(path, MAX_REPORT, timeout.map(|time| time.max(PROBE_TIME)))?;
         let text = String::from_utf8_lossy(&bytes);
         serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .context("it is not the output of `vm-pmu probe --json`")

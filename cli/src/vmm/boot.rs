@@ -14,7 +14,8 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::{Config, acpi, layout};
+use super::config::Config;
+use super::{acpi, layout};
 
 /// The kernel's limit, with the closing NUL.
 const COMMAND_LINE_SIZE: usize = 2048;

@@ -18,8 +18,8 @@ use super::layout::{
     SLEEP_TYPE_OFF,
 };
 use super::vm::Vm;
-use crate::channel::{Header, Kind, Sink, mailbox};
 use crate::console::Console;
+use crate::protocol::{Header, Kind, Sink, mailbox};
 
 /// What a guest's reset means, given that its kernel resets when it panics.
 pub const RESET: &str = "the guest panicked or rebooted before the command finished";

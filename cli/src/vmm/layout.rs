@@ -45,7 +45,7 @@ pub fn ram(size: u64) -> Vec<Range<u64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::channel::mailbox;
+    use crate::protocol::mailbox;
 
     #[test]
     fn ram_avoids_the_devices() {

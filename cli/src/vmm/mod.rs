@@ -5,76 +5,42 @@
 mod acpi;
 mod baseline;
 mod boot;
+mod config;
 mod control;
 mod cpuid;
 mod devices;
 mod layout;
+mod pmu;
 mod respawn;
 mod seccomp;
 mod snapshot;
+mod totals;
+mod turn;
 mod vcpu;
 mod vm;
 mod wait;
 
-use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 pub use self::baseline::Baseline;
+pub use self::config::Config;
 use self::control::Control;
 use self::devices::Devices;
-use self::respawn::Turn;
+pub use self::pmu::{Identity, PmuOptions, in_terms_of_options};
 use self::seccomp::Filter;
 use self::snapshot::{KvmVm, Snapshot};
+use self::turn::Turn;
 use self::vcpu::Vcpu;
 use self::vm::Vm;
-use crate::channel::{Kind, Sink};
 use crate::console::Console;
 use crate::exit::{TimedOut, concerns_machine};
-use crate::pmu::PmuOptions;
-use crate::timeout::Timeout;
+use crate::protocol::{Kind, Sink};
 
 /// The guest's agent may not be listening yet, so it is asked to end the command this often.
 const ASK_EVERY: Duration = Duration::from_millis(250);
-
-/// Everything that defines a guest.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Config {
-    /// An uncompressed vmlinux.
-    pub kernel: PathBuf,
-    pub initramfs: PathBuf,
-    pub kernel_args: String,
-    pub cpus: u8,
-    /// The size of RAM, in bytes.
-    pub memory: u64,
-    pub timeout: Option<Timeout>,
-    /// Whether to show the console as it arrives.
-    pub console: bool,
-    /// Whether to confine the vCPU threads.
-    pub seccomp: bool,
-    pub pmu: PmuOptions,
-    pub baseline: Option<Baseline>,
-    /// How long each vCPU keeps a PMU before its state moves to a new one.
-    pub migrate_every: Option<Duration>,
-    /// How long each process keeps the guest.
-    pub respawn_every: Option<Duration>,
-    /// Set in each of those processes.
-    pub turn: Option<Turn>,
-}
-
-/// What `--stats` writes.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Totals {
-    #[serde(flatten)]
-    pmu: vm_pmu::Stats,
-    /// The times that a vCPU's PMU was replaced within a process.
-    migrations: u64,
-    /// The times that the guest moved to a new process.
-    respawns: u64,
-}
 
 /// Runs a guest until its agent has sent an exit status. `sink` gets the agent's messages, and
 /// then the totals, even if the guest failed.

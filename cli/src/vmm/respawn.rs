@@ -4,50 +4,19 @@
 //!
 //! The first process only keeps the guest's memory and snapshot, in two files, and relays messages.
 
-use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Signal, set_parent_process_death_signal};
-use serde::{Deserialize, Serialize};
 
-use super::Config;
-use super::snapshot::Snapshot;
-use crate::channel::{Decoder, MAX_PAYLOAD, Sink};
+use super::config::Config;
+use super::turn::Turn;
 use crate::exit;
-
-/// One process's share of a guest's life.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Turn {
-    memory: PathBuf,
-    /// Empty for the first turn.
-    snapshot: PathBuf,
-    /// The time that the earlier turns took.
-    pub earlier: Duration,
-    /// The bytes of files that they sent.
-    pub file_bytes: u64,
-}
-
-impl Turn {
-    /// Ties this process to the first. Returns the guest's memory, and its state unless it has yet
-    /// to boot.
-    pub fn begin(&self) -> Result<(File, Option<Snapshot>)> {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        let memory = File::options().read(true).write(true).open(&self.memory)?;
-        let json = fs::read(&self.snapshot)?;
-        let snapshot = (!json.is_empty()).then(|| serde_json::from_slice(&json));
-        Ok((memory, snapshot.transpose()?))
-    }
-
-    pub fn end(&self, snapshot: &Snapshot) -> Result<()> {
-        Ok(fs::write(&self.snapshot, serde_json::to_vec(snapshot)?)?)
-    }
-}
+use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
 
 /// Runs turns until the guest has ended.
 pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<()> {

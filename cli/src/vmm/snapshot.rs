@@ -12,7 +12,7 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vm_superio::SerialState;
 
-use super::Totals;
+use super::totals::Totals;
 
 /// What one process leaves for the next.
 #[derive(Serialize, Deserialize)]

@@ -9,13 +9,15 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 use vm_pmu::{Claim, VcpuPmu, VcpuState};
 
+use super::config::Config;
 use super::control::Control;
 use super::devices::{self, Devices};
 use super::layout::STATS_PORT;
 use super::seccomp::Filter;
 use super::snapshot::{KvmVcpu, write_msr};
+use super::totals::Totals;
 use super::vm::Vm;
-use super::{Config, Totals, boot, cpuid};
+use super::{boot, cpuid};
 
 /// The MSRs that firmware would set: MTRRs on with write-back memory, and fast strings.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];

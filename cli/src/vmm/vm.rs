@@ -11,9 +11,10 @@ use kvm_ioctls::VmFd;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vm_pmu::{Host, VmPmu};
 
-use super::{Config, layout};
-use crate::channel::{MAX_PAYLOAD, mailbox};
+use super::config::Config;
+use super::layout;
 use crate::host;
+use crate::protocol::{MAX_PAYLOAD, mailbox};
 
 /// A VM that has no vCPU yet.
 pub struct Vm {

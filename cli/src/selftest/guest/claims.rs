@@ -3,32 +3,15 @@
 //! What the PMU claims to have, according to CPUID and to the kernel's driver.
 
 use std::arch::x86_64::{__cpuid_count, CpuidResult};
+use std::fs;
 use std::path::Path;
-use std::{fmt, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::event::{self, Attr};
+use crate::selftest::skip::claimed;
 
 const PMUS: &str = "/sys/bus/event_source/devices";
-
-/// The error that skips a case, with the reason.
-#[derive(Debug)]
-pub struct Skip(pub String);
-
-impl fmt::Display for Skip {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Skip {}
-
-/// Skips the case unless the PMU claims `what`.
-pub fn claimed(claims: bool, what: &str) -> Result<()> {
-    ensure!(claims, Skip(format!("the PMU does not claim {what}")));
-    Ok(())
-}
 
 /// Subleaf 0 of `leaf`, or zeros if the CPU lacks it.
 pub fn cpuid(leaf: u32) -> CpuidResult {

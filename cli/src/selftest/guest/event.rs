@@ -14,8 +14,8 @@ use perf_event_open_sys::bindings::{
 use perf_event_open_sys::perf_event_open;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::claims::claimed;
 use super::sample::{self, Sample};
+use crate::selftest::skip::claimed;
 
 const PAGE_SIZE: usize = 4096;
 const MAPPED: usize = (1 + 16) * PAGE_SIZE;

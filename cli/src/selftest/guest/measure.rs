@@ -6,11 +6,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use perf_event_open_sys::bindings::PERF_SAMPLE_IP;
+use rustix::thread::{CpuSet, sched_setaffinity};
+use vm_pmu::Feature;
 
+use super::claims;
 use super::event::{Attr, Event};
 use super::programs::Program;
 use super::sample::Sample;
 use crate::selftest::settings::Settings;
+use crate::selftest::skip::claimed;
 
 /// The length of a run in TSC ticks, and in rounds where counts are exact.
 pub const RUN_TICKS: u64 = 100_000_000;
@@ -95,4 +99,20 @@ pub fn check_count(settings: &Settings, count: u64, known: u64, percent: u64) ->
     let seen = format!("counted {count} of {known}");
     ensure!(count.abs_diff(known) <= slack, seen);
     Ok(seen)
+}
+
+/// Makes `attr` sample with PEBS.
+pub fn pebs(settings: &Settings, attr: Attr, fields: u32) -> Result<Attr> {
+    claimed(claims::has_pebs(), "PEBS")?;
+    settings.backed(Feature::Precise)?;
+    let mut attr = sampling(settings, attr, fields);
+    attr.set_precise_ip(2);
+    Ok(attr)
+}
+
+/// Confines this process to one CPU.
+pub fn move_to(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    Ok(sched_setaffinity(None, &set)?)
 }

@@ -16,15 +16,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::system::{RebootCommand, reboot, uname};
-use rustix::thread::{CpuSet, sched_setaffinity};
 
 pub use self::cases::CASES;
 use self::cases::Case;
-pub use self::claims::{Skip, has_driver};
+pub use self::claims::has_driver;
+use self::measure::move_to;
 use super::settings::Settings;
+use super::skip::{Skip, claimed};
 use super::tap::Verdict;
-use crate::channel::mailbox::Mailbox;
-use crate::channel::{Kind, Sink, Stream};
+use crate::protocol::mailbox::Mailbox;
+use crate::protocol::{Kind, Sink, Stream};
 
 /// The seconds after which a case has hung.
 const CASE_LIMIT: u32 = 120;
@@ -49,7 +50,7 @@ pub fn case_name(name: &str) -> Result<&'static str> {
 pub fn main() -> Result<()> {
     // The watchdog would take a counter. Where it cannot run, this is refused.
     let _ = fs::write("/proc/sys/kernel/nmi_watchdog", "0");
-    match Settings::parse(&fs::read_to_string("/proc/cmdline")?) {
+    match Settings::parse(&fs::read_to_string("/proc/cmdline")?, case_name) {
         Ok(settings) => {
             let mut mailbox = settings.mailbox.then(Mailbox::open).transpose()?;
             run_cases(&settings, &mut |text| {
@@ -104,7 +105,7 @@ fn run_cases(settings: &Settings, print: &mut dyn FnMut(&str) -> Result<()>) -> 
 }
 
 fn judge(name: &str, case: Case, settings: &Settings) -> Verdict {
-    let result = claims::claimed(name == "driver" || has_driver("cpu"), "any counter")
+    let result = claimed(name == "driver" || has_driver("cpu"), "any counter")
         .and_then(|()| move_to(0))
         .and_then(|()| case(settings));
     match result {
@@ -112,13 +113,6 @@ fn judge(name: &str, case: Case, settings: &Settings) -> Verdict {
         Err(error) if error.is::<Skip>() => Verdict::Skip(error.root_cause().to_string()),
         Err(error) => Verdict::Fail(format!("{error:#}")),
     }
-}
-
-/// Confines this process to one CPU.
-fn move_to(cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// Runs `case` in a child process, so that a crash or a hang fails that case alone.

@@ -5,10 +5,8 @@
 use perf_event_open_sys::bindings::{
     PERF_RECORD_MISC_CPUMODE_MASK, PERF_RECORD_MISC_EXACT_IP, PERF_RECORD_MISC_USER,
     PERF_RECORD_SAMPLE, PERF_SAMPLE_ADDR, PERF_SAMPLE_BRANCH_COUNTERS, PERF_SAMPLE_BRANCH_STACK,
-    PERF_SAMPLE_DATA_SRC, PERF_SAMPLE_IP, PERF_SAMPLE_REGS_INTR,
+    PERF_SAMPLE_DATA_SRC, PERF_SAMPLE_IP, PERF_SAMPLE_REGS_INTR, perf_event_attr,
 };
-
-use super::event::Attr;
 
 /// A sample. What the event did not ask for is zero or empty.
 #[derive(Debug, Default)]
@@ -36,7 +34,7 @@ pub struct Branch {
 }
 
 /// The samples among the records in `words`.
-pub fn parse(attr: &Attr, mut words: &[u64]) -> Option<Vec<Sample>> {
+pub fn parse(attr: &perf_event_attr, mut words: &[u64]) -> Option<Vec<Sample>> {
     let mut samples = Vec::new();
     while let Some(&header) = words.first() {
         let record = words.split_off(..(header >> 48) as usize / 8)?.get(1..)?;
@@ -47,7 +45,7 @@ pub fn parse(attr: &Attr, mut words: &[u64]) -> Option<Vec<Sample>> {
     Some(samples)
 }
 
-fn parse_sample(attr: &Attr, misc: u16, words: &[u64]) -> Option<Sample> {
+fn parse_sample(attr: &perf_event_attr, misc: u16, words: &[u64]) -> Option<Sample> {
     let mut words = words.iter().copied();
     let has = |field| attr.sample_type & field as u64 != 0;
     let mut next_if = |wanted| if wanted { words.next() } else { Some(0) };

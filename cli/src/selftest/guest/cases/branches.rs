@@ -14,13 +14,13 @@ use vm_pmu::Feature;
 
 pub use perf_event_open_sys::bindings::PERF_SAMPLE_BRANCH_ANY as ANY;
 
-use super::precise::pebs;
-use crate::selftest::guest::claims::{self, claimed};
+use crate::selftest::guest::claims;
 use crate::selftest::guest::event::{self, Attr};
-use crate::selftest::guest::measure::{record, sampling};
+use crate::selftest::guest::measure::{pebs, record, sampling};
 use crate::selftest::guest::programs::{DICE, Edge, Program, TOUR};
 use crate::selftest::guest::sample::{Branch, Sample};
 use crate::selftest::settings::Settings;
+use crate::selftest::skip::claimed;
 
 /// Makes `attr` sample the branches of ring 3 that pass `filter`.
 pub fn stacks(settings: &Settings, attr: Attr, filter: u32) -> Result<Attr> {

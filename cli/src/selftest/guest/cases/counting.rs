@@ -9,11 +9,12 @@ use perf_event_open_sys::bindings::{
 };
 use vm_pmu::Feature;
 
-use crate::selftest::guest::claims::{self, Skip, claimed};
+use crate::selftest::guest::claims;
 use crate::selftest::guest::event::{self, Attr, Event, generic, raw};
 use crate::selftest::guest::measure::{RUN_TICKS, check_count, count, rounds, run};
 use crate::selftest::guest::programs::{CALLS, DICE, Instruction, MISS, Program, SPIN};
 use crate::selftest::settings::Settings;
+use crate::selftest::skip::{Skip, claimed};
 
 /// RDPMC's number for Intel's fixed counter 0.
 pub const FIXED: u32 = 1 << 30;

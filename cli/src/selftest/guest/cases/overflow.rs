@@ -7,12 +7,12 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::branches;
 use super::counting::{FIXED, check_cycles, check_instructions, check_ref_cycles, check_time};
-use crate::selftest::guest::claims::{self, claimed};
+use crate::selftest::guest::claims;
 use crate::selftest::guest::event::{self, Attr, Event};
-use crate::selftest::guest::measure::{self, record, sampling};
-use crate::selftest::guest::move_to;
+use crate::selftest::guest::measure::{self, move_to, record, sampling};
 use crate::selftest::guest::programs::{self, Instruction, SPIN, STEP, STEP_TRAPS};
 use crate::selftest::settings::Settings;
+use crate::selftest::skip::claimed;
 
 const LEAST_PERIODS: u64 = 8;
 

@@ -11,25 +11,17 @@ use perf_event_open_sys::bindings::{
 use vm_pmu::Feature;
 
 use super::branches;
-use crate::selftest::guest::claims::{self, claimed};
+use crate::selftest::guest::claims;
 use crate::selftest::guest::event::{self, Attr};
-use crate::selftest::guest::measure::{Run, record, sampling};
+use crate::selftest::guest::measure::{Run, pebs, record, sampling};
 use crate::selftest::guest::programs::{Instruction, MARK, SPIN};
 use crate::selftest::guest::sample::Sample;
 use crate::selftest::settings::Settings;
+use crate::selftest::skip::claimed;
 
 /// The bits of AX, R8, R9, R10 and R15 in `sample_regs_intr`, and of all XMM registers' halves.
 const GENERAL: u64 = 1 | 0b1000_0111 << 16;
 const XMM: u64 = 0xffff_ffff << 32;
-
-/// Makes `attr` sample with PEBS.
-pub fn pebs(settings: &Settings, attr: Attr, fields: u32) -> Result<Attr> {
-    claimed(claims::has_pebs(), "PEBS")?;
-    settings.backed(Feature::Precise)?;
-    let mut attr = sampling(settings, attr, fields);
-    attr.set_precise_ip(2);
-    Ok(attr)
-}
 
 fn ibs(settings: &Settings, pmu: &str, fields: u32) -> Result<Attr> {
     claimed(claims::has_driver(pmu), "IBS")?;

@@ -1,20 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The one-way channel on which a machine's agent sends output, files and the exit status.
-//!
-//! A message is a [`Header`] and a payload. It leaves our guests through the [`mailbox`], and the
-//! emulated host as a byte stream on a virtio serial port.
-
-pub mod mailbox;
-pub mod pack;
-mod receiver;
-mod unpack;
+//! A message is a [`Header`] and a payload.
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-
-pub use self::receiver::Receiver;
 
 /// The largest payload of one message.
 pub const MAX_PAYLOAD: usize = 256 << 10;
@@ -42,10 +32,10 @@ pub struct Header {
 }
 
 impl Header {
-    const SIZE: usize = size_of::<u32>();
+    pub const SIZE: usize = size_of::<u32>();
 
     /// Packs the kind into the top byte and the length below it.
-    fn encode(self) -> u32 {
+    pub fn encode(self) -> u32 {
         assert!(self.len <= MAX_PAYLOAD);
         (self.kind as u32) << 24 | self.len as u32
     }
@@ -143,6 +133,3 @@ impl Write for Stream<'_> {
         Ok(())
     }
 }
-
-#[cfg(test)]
-mod tests;

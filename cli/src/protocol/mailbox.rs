@@ -12,7 +12,7 @@ use std::sync::atomic::{Ordering, fence};
 use anyhow::{Context, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use super::{Header, Kind, MAX_PAYLOAD, Sink};
+use super::message::{Header, Kind, MAX_PAYLOAD, Sink};
 
 /// The buffer's physical address. It is memory, but absent from the guest's memory map.
 pub const BUFFER: u64 = 0xd000_0000;

@@ -11,10 +11,11 @@ use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use serde::Serialize;
 use vm_pmu::{Counters, Feature, Features, Model, Offer};
 
+use super::host::{Host, HostArgs};
 use crate::assets::Assets;
 use crate::emulated::Rerun;
-use crate::host::{self, Host, HostArgs};
-use crate::pmu::{Identity, PmuOptions};
+use crate::host;
+use crate::vmm::{Identity, PmuOptions};
 
 #[derive(Debug, clap::Args)]
 pub struct ProbeArgs {

@@ -2,20 +2,51 @@
 
 //! `vm-pmu run`: prepares a guest, and boots it here or in the emulated host.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::Args;
 
-use crate::agent::{Job, Role};
-use crate::args::{MIB, RunArgs};
-use crate::channel::{Encoder, Receiver};
+use super::host::{Host, HostArgs};
+use super::machine::MachineArgs;
+use super::values::parse_interval;
 use crate::emulated::Rerun;
-use crate::host::{self, Host};
-use crate::image::Image;
-use crate::timeout::Timeout;
-use crate::{exit, kernel_args, vmm};
+use crate::exit;
+use crate::image::{MIB, kernel_args};
+use crate::output::Output;
+use crate::protocol::job::{Job, Role};
+use crate::protocol::timeout::Timeout;
+use crate::protocol::{Encoder, Receiver};
+use crate::vmm::{self, PmuOptions};
+
+#[derive(Debug, Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub pmu: PmuOptions,
+    /// Write the PMU's totals to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+    /// Keep the kernel's default sysctls, under which slow samples make it throttle perf
+    #[arg(long)]
+    pub default_sysctls: bool,
+    /// Offer only what the host in FILE, the output of `probe --json`, can back too (repeatable)
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Vec<PathBuf>,
+    /// Save each vCPU's PMU and restore it into a new one, this often
+    #[arg(long, value_name = "MS", value_parser = parse_interval)]
+    pub migrate_every: Option<Duration>,
+    /// Save the whole guest and restore it in a new process and VM, this often
+    #[arg(long, value_name = "MS", value_parser = parse_interval, conflicts_with = "replay")]
+    pub respawn_every: Option<Duration>,
+    /// Run the vCPU threads without their seccomp filter
+    #[arg(long)]
+    pub no_seccomp: bool,
+    #[command(flatten)]
+    pub host: HostArgs,
+    #[command(flatten)]
+    pub machine: MachineArgs,
+}
 
 /// Runs a command in a guest and returns its exit status.
 pub fn run(args: RunArgs) -> Result<u8> {
@@ -31,19 +62,14 @@ pub fn run(args: RunArgs) -> Result<u8> {
         let name = "kernel/perf_cpu_time_max_percent";
         job.sysctls.push((name.into(), "0".into()));
     }
-    let mut image = Image::new(&machine.assets)?;
-    image.add_perf(&machine.assets.perf()?)?;
-    for path in &machine.copy {
-        image.copy(path)?;
-    }
+    let (image, _) = machine.image()?;
     let initramfs = image.pack(&job)?;
 
-    let emulated = host == Host::Emulated || host::is_emulated();
     let memory = machine.memory_for(initramfs.size(), 512 * MIB)?;
     let mut config = vmm::Config {
         kernel: machine.assets.guest_kernel()?,
         initramfs: initramfs.path(),
-        kernel_args: kernel_args::build(emulated, machine.console, &machine.append),
+        kernel_args: kernel_args::build(host.is_emulated(), machine.console, &machine.append),
         cpus: machine.cpus,
         memory,
         timeout: machine.timeout_for(memory),
@@ -77,6 +103,5 @@ pub fn run(args: RunArgs) -> Result<u8> {
 /// Boots the guest that `config` describes in JSON, and relays its messages on standard output.
 pub fn boot(config: &str) -> Result<u8> {
     let config = serde_json::from_str(config).context("cannot parse the guest's configuration")?;
-    let unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    vmm::run(config, &mut Encoder(unbuffered)).map(|()| 0)
+    vmm::run(config, &mut Encoder(Output::Stdout)).map(|()| 0)
 }

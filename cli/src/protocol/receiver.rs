@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::message::{Kind, Sink};
 use super::unpack::unpack;
-use super::{Kind, Sink};
 use crate::exit::{self, CannotWrite, OutputClosed, TimedOut};
 use crate::output::{self, Output};
 

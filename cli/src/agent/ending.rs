@@ -10,7 +10,7 @@ use std::thread;
 
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 
-use crate::timeout::TIME_TO_END;
+use crate::protocol::timeout::TIME_TO_END;
 
 static BEGUN: AtomicBool = AtomicBool::new(false);
 

@@ -3,10 +3,12 @@
 //! Tests of the message stream, and of the files that it carries.
 
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::Result;
 use tar::EntryType;
 use tempfile::tempdir;
 
