@@ -129,9 +129,7 @@ fn global_register(profile: &Profile, index: u32) -> Option<Register> {
 
 fn metrics_register(profile: &Profile) -> Option<Register> {
     let unused_bits = 64 - 8 * u32::from(profile.generation.metrics);
-    profile
-        .has(Feature::Topdown)
-        .then(|| Register::Metrics(u64::MAX >> unused_bits))
+    (profile.generation.metrics != 0).then(|| Register::Metrics(u64::MAX >> unused_bits))
 }
 
 fn capabilities(profile: &Profile) -> u64 {
@@ -144,8 +142,6 @@ fn capabilities(profile: &Profile) -> u64 {
         | pebs
         | CAPABILITIES_FULL_WIDTH_WRITES
         | flag(profile.has_adaptive_pebs(), CAPABILITIES_PEBS_BASELINE)
-        // perf's default metrics name the top-down events, so Linux has to list them. It refuses
-        // to open them if CPUID has no slots counter.
         | flag(profile.generation.metrics != 0, CAPABILITIES_PERF_METRICS)
 }
 

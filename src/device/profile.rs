@@ -82,7 +82,9 @@ fn can_hide(profile: &Profile, feature: Feature) -> bool {
         Feature::LbrCallStack | Feature::LbrMispredict | Feature::LbrCycles => {
             generation.lbr == Some(LbrFormat::Architectural)
         }
-        Feature::Topdown | Feature::Precise | Feature::Lbr | Feature::LbrCounters => true,
+        // Under these identities, a plain `perf stat` fails unless it can open the top-down events.
+        Feature::Topdown => false,
+        Feature::Precise | Feature::Lbr | Feature::LbrCounters => true,
     }
 }
 
@@ -205,10 +207,8 @@ impl Profile {
         self.features.contains(feature)
     }
 
-    /// The fourth counts slots, so it goes with top-down.
     pub(super) fn fixed_counters(&self) -> u8 {
-        let most = if self.has(Feature::Topdown) { 4 } else { 3 };
-        self.generation.fixed_counters.min(most)
+        self.generation.fixed_counters
     }
 
     pub(super) fn general(&self, number: u32) -> Option<CounterId> {

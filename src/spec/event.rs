@@ -66,7 +66,7 @@ impl EventKind {
             Self::BranchMisses => "branch-misses",
             Self::CacheReferences => "cache-references",
             Self::CacheMisses => "cache-misses",
-            Self::Slots => "slots",
+            Self::Slots => "slots, and so every top-down metric,",
             Self::Loads => "L1-dcache-loads",
             Self::Stores => "L1-dcache-stores",
             Self::LoadLatency => "mem-loads",

@@ -122,6 +122,9 @@ impl Machine {
             _ => self.encode(kind, fixed),
         }?;
         let grouped = fixed && kind == Slots;
+        if grouped && self.generation().metrics < guest.generation().metrics {
+            return None;
+        }
         Some(HostEvent {
             selector,
             rings: program.rings,

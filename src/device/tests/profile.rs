@@ -213,20 +213,25 @@ fn other_identities_get_the_pmu_that_linux_expects() {
 #[test]
 fn what_nothing_backs_is_hidden_or_listed() {
     let spr = profile(Model::Spr.identity(), UNMEASURED);
-    assert_eq!(find(&imposed(spr), 0xa, 0), [0x0830_0805, 0xfa, 7, 0x8603]);
+    assert_eq!(
+        find(&imposed(spr), 0xa, 0),
+        [0x0830_0805, 0xfa, 0xf, 0x8604]
+    );
     assert_eq!(find(&imposed(spr), 0x1c, 0), [0x8000_000b, 3, 4, 0]);
     let mut rig = Rig::with(spr);
-    assert_eq!((rig.read(0x345), rig.rdpmc(0x2000_0000)), (0xe4ff, None));
-    // Linux enables the metrics that it lists, although it opens none without their counter.
-    rig.write(GLOBAL, 1 << 48);
-    assert!(rig.faults(GLOBAL, 1 << 35));
-
+    assert_eq!((rig.read(0x345), rig.rdpmc(0x2000_0000)), (0xe4ff, Some(0)));
     let unhidden =
         |model: Model| Vec::from_iter(profile(model.identity(), UNMEASURED).unhidden().iter());
     assert_eq!(unhidden(Model::Srf), [MemoryLevels]);
     assert_eq!(
         unhidden(Model::Icx),
-        [MemoryLevels, LbrCallStack, LbrMispredict, LbrCycles]
+        [
+            Topdown,
+            MemoryLevels,
+            LbrCallStack,
+            LbrMispredict,
+            LbrCycles
+        ]
     );
     assert_eq!(
         unhidden(Model::Zen4),
