@@ -60,23 +60,18 @@
 
 mod counting;
 mod device;
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod fuzz;
 mod guest;
 mod kvm;
 #[cfg(feature = "serde")]
 mod names;
 mod sample;
 mod sampling;
-#[cfg(test)]
-mod skipped;
 mod spec;
 mod stats;
 mod sys;
+#[cfg(any(test, fuzzing))]
+mod testing;
 mod trace;
-#[cfg(test)]
-mod tracee;
 mod warnings;
 
 pub use counting::hardware::{EventPolicy, EventPolicyError};
@@ -86,3 +81,6 @@ pub use kvm::{Syscall, Thread};
 pub use sampling::perf::file::ReplayError;
 pub use spec::models::Model;
 pub use stats::{Exits, Faults, Stats};
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub use testing::fuzz;

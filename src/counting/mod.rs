@@ -9,10 +9,8 @@
 pub(crate) mod clock;
 mod driver;
 pub(crate) mod exact;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 pub(crate) mod hardware;
-mod kicked;
+pub(crate) mod kicked;
 mod unmeasured;
 
 pub(crate) use driver::{Driver, Unbound};

@@ -14,8 +14,6 @@ mod backlog;
 mod branches;
 mod counters;
 mod cpuid;
-#[cfg(any(test, fuzzing))]
-mod fake;
 mod features;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

@@ -5,10 +5,6 @@
 #![forbid(unsafe_code)]
 
 mod cpu;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fake;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod paging;
 mod tables;
 

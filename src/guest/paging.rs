@@ -184,7 +184,7 @@ fn pages(address: u64, len: usize) -> impl Iterator<Item = (u64, std::ops::Range
 mod tests {
     use super::*;
     use crate::guest::Vcpu;
-    use crate::guest::fake::FakeVcpu;
+    use crate::testing::vcpu::FakeVcpu;
 
     const HIGH: u64 = 0xffff_fe00_0000_0000;
 

@@ -3,11 +3,12 @@
 //! A hostile #GP handler's surroundings, and hostile saved state.
 
 use super::rdpmc::Rdpmc;
-use crate::fuzz::Input;
 use crate::guest::Vcpu;
-use crate::guest::fuzz::{SELECTORS, Spy, disturb, machine, pointer};
 use crate::sample::Ring;
 use crate::spec::x86::{CR4_PCE, RCX, RSP};
+use crate::testing::input::Input;
+use crate::testing::machine::{SELECTORS, disturb, machine, pointer};
+use crate::testing::spy::Spy;
 
 /// Looks for an RDPMC behind a #GP, with any frame, tables and code. Returns how many it found.
 pub fn rdpmc(data: &[u8]) -> u64 {

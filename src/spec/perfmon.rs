@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::event::Selector;
 use super::models::Model;
-use crate::skipped::skipped;
+use crate::testing::skipped::skipped;
 
 const LISTS: [(Model, &str); 4] = [
     (Model::Icx, "icelakex_core.json"),

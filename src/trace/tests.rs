@@ -3,9 +3,9 @@
 //! What the tracer believes when another CPU writes to memory during a forecast.
 
 use super::{Plan, Tracer};
-use crate::guest::fake::FakeVcpu;
 use crate::sample::Ring;
 use crate::spec::x86::{PTE_USER, PTE_WRITABLE, RSI};
+use crate::testing::vcpu::FakeVcpu;
 
 const CODE: u64 = 0x1000;
 const FLAG: u64 = 0x2000;

@@ -2,7 +2,7 @@
 
 //! `--replay`: perf reads in the guest's recording what it reads in the file.
 
-#[path = "../../../src/sampling/perf/writer.rs"]
+#[path = "../../../src/testing/perf_data.rs"]
 mod writer;
 
 use std::fs;

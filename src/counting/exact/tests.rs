@@ -4,11 +4,11 @@
 
 use super::*;
 use crate::device::Profile;
-use crate::guest::fake::FakeVcpu;
-use crate::guest::fuzz::{KERNEL_CODE, KERNEL_DATA, USER_CODE, USER_DATA, machine};
 use crate::sampling::RateLimiter;
 use crate::spec::models::Model;
 use crate::spec::x86::{RFLAGS_RF, RSI, RSP};
+use crate::testing::machine::{KERNEL_CODE, KERNEL_DATA, USER_CODE, USER_DATA, machine};
+use crate::testing::vcpu::FakeVcpu;
 
 const PROGRAM: &[u8] = &[
     0xfe, 0x0e, // 1: decb (%rsi)

@@ -5,12 +5,12 @@
 use crate::device::Device;
 use crate::device::counters::MODULUS;
 use crate::device::registers::{Control, Register};
-use crate::fuzz::Input;
 use crate::sample::{
     Branch, BranchKind, CounterId, CounterSet, Level, MemoryAccess, MemoryOp, Registers, Ring,
     Sample, Snoop, Tlb,
 };
 use crate::spec::ibs::X2APIC_EXTENDED_LVT0;
+use crate::testing::input::Input;
 
 pub(super) const DS: u64 = 0xffff_fe00_0000_1000;
 pub(super) const BUFFER: u64 = 0xffff_fe00_0001_0000;

@@ -6,16 +6,17 @@ mod action;
 
 use self::action::{Action, BUFFER, BUFFER_LEN, DS};
 use super::counters::MODULUS;
-use super::fake::{FakeSource, identities};
 use super::registers::{Control, Register};
 use super::{Backing, Device, DeviceState, Feature, Pmi, Profile};
-use crate::fuzz::Input;
 use crate::guest::Vcpu;
-use crate::guest::fake::FakeVcpu;
-use crate::guest::fuzz::Spy;
 use crate::sample::CounterId;
 use crate::spec::pebs::{DS_PEBS_INDEX, MAX_RECORD_WORDS};
 use crate::spec::x86::PTE_WRITABLE;
+use crate::testing::identities::identities;
+use crate::testing::input::Input;
+use crate::testing::source::FakeSource;
+use crate::testing::spy::Spy;
+use crate::testing::vcpu::FakeVcpu;
 
 /// Any PMU, on a source that backs any of its features.
 fn profile(input: &mut Input) -> Profile {

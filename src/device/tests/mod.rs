@@ -12,15 +12,16 @@ mod pebs;
 mod profile;
 mod state;
 
-use super::fake::*;
 use super::*;
 use crate::guest::Vcpu;
-use crate::guest::fake::FakeVcpu;
 use crate::sample::{Branch, BranchKind, MemoryAccess, Ring, Sample};
 use crate::spec::event::EventKind;
 use crate::spec::identity::Identity;
 use crate::spec::models::Model;
 use crate::spec::x86::PTE_WRITABLE;
+use crate::testing::identities::*;
+use crate::testing::source::FakeSource;
+use crate::testing::vcpu::FakeVcpu;
 
 const WRAP: u64 = 1 << 48;
 

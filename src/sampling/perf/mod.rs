@@ -5,5 +5,3 @@
 mod data_source;
 pub(crate) mod file;
 pub(crate) mod record;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod writer;

@@ -14,17 +14,18 @@ use super::channel::interpret;
 use super::filter::admit;
 use super::ibs::Errata;
 use super::{Replay, Sampler};
-use crate::fuzz::Input;
-use crate::guest::fake::FakeVcpu;
-use crate::guest::fuzz::{Spy, USER_CODE, machine, pointer};
 use crate::guest::{Access, Vcpu};
 use crate::sample::Ring;
 use crate::sampling::perf::file::PerfData;
 use crate::sampling::perf::record::{GENERAL_REGISTERS, HostSample};
-use crate::sampling::perf::writer;
 use crate::spec::x86::PAGE_SIZE;
 use crate::sys::RingBuffer;
 use crate::sys::record::Record;
+use crate::testing::input::Input;
+use crate::testing::machine::{USER_CODE, machine, pointer};
+use crate::testing::perf_data;
+use crate::testing::spy::Spy;
+use crate::testing::vcpu::FakeVcpu;
 
 /// Any word, but most likely an address in the guest's code.
 fn word(input: &mut Input) -> u64 {
@@ -57,16 +58,16 @@ fn records(input: &mut Input) -> Vec<u8> {
         let kind = input.one_in(8).then(|| input.byte().into());
         let misc = input.below(8) as u16 | u16::from(input.bool()) << 14;
         let kind = kind.unwrap_or(PERF_RECORD_SAMPLE);
-        bytes.extend(writer::record(kind, misc, &words));
+        bytes.extend(perf_data::record(kind, misc, &words));
     }
     bytes
 }
 
 /// A file of events with any fields, which may be damaged.
 fn file(input: &mut Input) -> Vec<u8> {
-    let fields = writer::SAMPLE_TYPE | u64::from(PERF_SAMPLE_RAW | PERF_SAMPLE_REGS_INTR);
+    let fields = perf_data::SAMPLE_TYPE | u64::from(PERF_SAMPLE_RAW | PERF_SAMPLE_REGS_INTR);
     let events = (0..=input.below(2)).map(|_| {
-        let mut attr = writer::attr(fields);
+        let mut attr = perf_data::attr(fields);
         attr[12] = GENERAL_REGISTERS;
         // The fields, the formats of counts and branches, and the two masks of registers.
         while input.one_in(3) {
@@ -74,7 +75,7 @@ fn file(input: &mut Input) -> Vec<u8> {
         }
         attr
     });
-    let mut bytes = writer::file(&Vec::from_iter(events), &records(input));
+    let mut bytes = perf_data::file(&Vec::from_iter(events), &records(input));
     if input.bool() {
         input.damage(&mut bytes);
     }

@@ -9,9 +9,9 @@ use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 
 use super::*;
 use crate::sampling::perf::record::Layout;
-use crate::skipped::skipped;
 use crate::sys::PerfEvent;
-use crate::tracee::Tracee;
+use crate::testing::skipped::skipped;
+use crate::testing::tracee::Tracee;
 
 /// A ring of one page, and fresh pages to touch.
 struct Faults {

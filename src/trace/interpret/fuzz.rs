@@ -3,12 +3,13 @@
 //! Hostile code, for the interpreter and the stepper.
 
 use super::Interpreter;
-use crate::fuzz::Input;
-use crate::guest::fake::FakeVcpu;
-use crate::guest::fuzz::{KERNEL_CODE, Spy, USER_CODE, USER_DATA, disturb, machine};
 use crate::guest::{Access, Cpu, Vcpu};
 use crate::sample::Ring;
 use crate::spec::x86::{PAGE_SIZE, RCX};
+use crate::testing::input::Input;
+use crate::testing::machine::{KERNEL_CODE, USER_CODE, USER_DATA, disturb, machine};
+use crate::testing::spy::Spy;
+use crate::testing::vcpu::FakeVcpu;
 use crate::trace::Watch;
 use crate::trace::predict::{Prediction, Predictor};
 use crate::trace::step::{Step, Touch};

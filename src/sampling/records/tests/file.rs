@@ -11,7 +11,10 @@ use crate::sample::BranchKind;
 use crate::sampling::perf::file::PerfData;
 
 fn file_of(samples: &[Vec<u8>]) -> Vec<u8> {
-    writer::file(&[writer::attr(writer::SAMPLE_TYPE)], &samples.concat())
+    perf_data::file(
+        &[perf_data::attr(perf_data::SAMPLE_TYPE)],
+        &samples.concat(),
+    )
 }
 
 /// Takes the addresses of all that is left for `overflow`.
@@ -20,7 +23,7 @@ fn exhaust(replay: &mut Replay, overflow: Overflow) -> Vec<u64> {
 }
 
 fn mixed() -> Replay {
-    let sample = |time, ip, source| writer::sample(time, ip, [0x10, 9, source], &[]);
+    let sample = |time, ip, source| perf_data::sample(time, ip, [0x10, 9, source], &[]);
     let samples = [
         sample(50, 5, LOAD),
         sample(10, KERNEL + 1, LOAD),
@@ -64,7 +67,7 @@ fn features_follow_the_file() {
         Vec::from_iter(mixed().fields.features().iter()),
         [Feature::MemoryLevels]
     );
-    let predicted = writer::sample(1, 1, [0; 3], &[[1, 2, 0b10]]);
+    let predicted = perf_data::sample(1, 1, [0; 3], &[[1, 2, 0b10]]);
     let replay = Replay::parse(file_of(&[predicted])).unwrap();
     assert_eq!(
         Vec::from_iter(replay.fields.features().iter()),
@@ -75,7 +78,7 @@ fn features_follow_the_file() {
 /// Two events. The second has every field, and one sample in which the skipped ones are all ones.
 fn every_field() -> Vec<u8> {
     const X: u64 = u64::MAX;
-    let mut attr = writer::attr(0x1ff_ffff & !(1 << 14));
+    let mut attr = perf_data::attr(0x1ff_ffff & !(1 << 14));
     // A group with both times, IDs and losses; a hardware index and counters; the registers.
     (attr[4], attr[9]) = (0x1f, 8 | 1 << 17 | 1 << 19);
     (attr[10], attr[12]) = (0b11, 0xffff_ffff_00ff_03ff);
@@ -94,11 +97,11 @@ fn every_field() -> Vec<u8> {
         &[X, X, X, X, 0],
     ];
     let records = [
-        writer::record(71, 0, &[8]),
+        perf_data::record(71, 0, &[8]),
         vec![0xff; 8],
-        writer::record(9, 5, &words.concat()),
+        perf_data::record(9, 5, &words.concat()),
     ];
-    writer::file(&[writer::attr(1 << 16), attr], &records.concat())
+    perf_data::file(&[perf_data::attr(1 << 16), attr], &records.concat())
 }
 
 #[test]
@@ -163,8 +166,8 @@ fn a_foreign_file_is_named_for_what_it_is() {
     arm.extend([arm.len() as u64 + 16, 12].map(u64::to_le_bytes).concat());
     arm.extend(b"\x08\0\0\0aarch64\0");
     assert_refused(arm, "not x86");
-    assert_refused(file_of(&[writer::record(3, 0, &[1])]), "no sample");
-    assert_refused(file_of(&[writer::record(9, 2, &[1])]), "shorter");
+    assert_refused(file_of(&[perf_data::record(3, 0, &[1])]), "no sample");
+    assert_refused(file_of(&[perf_data::record(9, 2, &[1])]), "shorter");
     assert_refused(file_of(&[vec![0; 8]]), "impossible size");
 }
 

@@ -7,10 +7,10 @@ mod live;
 
 use super::*;
 use crate::device::{Feature, Overflow, Program};
-use crate::guest::fake::FakeVcpu;
 use crate::sample::{BranchFilter, Level, MemoryOp, Request, Rings, Sample};
-use crate::sampling::perf::writer;
 use crate::spec::event::{Event, EventKind, Selector};
+use crate::testing::perf_data;
+use crate::testing::vcpu::FakeVcpu;
 
 const KERNEL: u64 = 0xffff_ffff_8100_0000;
 /// The data sources of a load and of a store that hit the L1 cache.

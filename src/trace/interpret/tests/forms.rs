@@ -19,10 +19,10 @@ use super::super::overlay::LINE;
 use super::super::vector::Vector;
 use crate::guest::{Access, Physical, Vcpu};
 use crate::sample::{Registers, Ring};
-use crate::skipped::skipped;
 use crate::spec::x86::{RCX, RFLAGS_DF, RFLAGS_IF};
+use crate::testing::skipped::skipped;
+use crate::testing::tracee::Tracee;
 use crate::trace::predict::{Prediction, Predictor};
-use crate::tracee::Tracee;
 
 const CODE: Range<u64> = 0x10_0000..0x10_1000;
 /// Two pages, with a read-only one after them and a hole after that.

@@ -7,11 +7,11 @@ mod programs;
 
 use super::Interpreter;
 use crate::guest::Vcpu;
-use crate::guest::fake::FakeVcpu;
 use crate::sample::Ring;
 use crate::spec::x86::{
     CR0_TS, CR4_SMAP, PTE_USER, PTE_WRITABLE, RAX, RCX, RDI, RFLAGS_AC, RFLAGS_TF, RSI, RSP,
 };
+use crate::testing::vcpu::FakeVcpu;
 use crate::trace::step::Touch;
 
 const CODE: u64 = 0x1000;

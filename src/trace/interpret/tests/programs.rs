@@ -12,10 +12,10 @@ use iced_x86::Mnemonic;
 
 use super::super::Interpreter;
 use crate::guest::Vcpu;
-use crate::skipped::skipped;
+use crate::testing::skipped::skipped;
+use crate::testing::tracee::Tracee;
 use crate::trace::decode;
 use crate::trace::predict::{Prediction, Predictor};
-use crate::tracee::Tracee;
 
 const STRETCHES: usize = 8;
 const STEPS: usize = 4000;

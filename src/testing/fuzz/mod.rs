@@ -3,15 +3,15 @@
 //! The entry points of the targets in `fuzz/`. They exist only in tests and under `--cfg fuzzing`.
 //!
 //! Each takes any bytes, and panics if an invariant breaks. It returns how often it reached what it
-//! is meant to test, so that a seeded run can tell that it is not idle.
+//! is meant to test, so that a seeded run can tell that it is not idle. A driver that
+//! needs a module's private items stands beside that module.
 
-mod input;
+mod paging;
+mod tracer;
 
-pub(crate) use input::Input;
-
-pub use crate::counting::fuzz::tracer;
+pub use self::paging::paging;
+pub use self::tracer::tracer;
 pub use crate::device::fuzz::msrs;
-pub use crate::guest::fuzz::paging;
 pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;

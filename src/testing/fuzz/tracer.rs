@@ -5,20 +5,19 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::driver::Driver;
-use super::exact::{self, Exact};
-use super::kicked::{KickDriver, KickSource};
-use super::unmeasured::EventWarnings;
+use crate::counting::exact::{self, Exact};
+use crate::counting::kicked::{KickDriver, KickSource};
+use crate::counting::{Driver, EventWarnings};
 use crate::device::fuzz::spy_on_buffer;
 use crate::device::{Device, Profile, Program, Source};
-use crate::fuzz::Input;
 use crate::guest::Vcpu;
-use crate::guest::fake::FakeVcpu;
-use crate::guest::fuzz::{KERNEL_DATA, SELECTORS, disturb, pointer};
 use crate::sample::{CounterId, Ring};
 use crate::sampling::{RateLimiter, Sampler, Stop};
 use crate::spec::models::Model;
 use crate::spec::x86::{RFLAGS_RF, RSP};
+use crate::testing::input::Input;
+use crate::testing::machine::{KERNEL_DATA, SELECTORS, disturb, pointer};
+use crate::testing::vcpu::FakeVcpu;
 use crate::trace::fuzz::{Processor, idle_program, load};
 use crate::trace::{TRACE_TIMEOUT, Watch};
 use crate::warnings::Warnings;

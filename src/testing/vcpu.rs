@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
-use super::{Access, Cpu, Paging, Physical, Vcpu};
+use crate::guest::{Access, Cpu, Paging, Physical, Vcpu};
 use crate::sample::Ring;
 use crate::spec::x86::{
     CR0_WP, EFER_LMA, PAGE_SIZE, PTE_ADDRESS, PTE_PRESENT, PTE_USER, PTE_WRITABLE,

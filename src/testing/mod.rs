@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What tests and fuzzers use in place of a guest and a host.
+
+pub mod fuzz;
+pub(crate) mod identities;
+pub(crate) mod input;
+pub(crate) mod machine;
+pub(crate) mod perf_data;
+#[cfg(test)]
+pub(crate) mod skipped;
+pub(crate) mod source;
+pub(crate) mod spy;
+#[cfg(test)]
+pub(crate) mod tracee;
+pub(crate) mod vcpu;
