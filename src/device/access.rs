@@ -4,8 +4,10 @@
 
 use super::counters::{Counter, MODULUS};
 use super::lbr::Stack;
+use super::pmu::{Device, GeneralProtection};
 use super::registers::{Control, Register, Width, flag, global_bit, global_bits};
-use super::{Device, GeneralProtection, Source, amd, intel};
+use super::source::Source;
+use super::{amd, intel};
 use crate::sample::{CounterId, CounterSet};
 use crate::spec::identity::Vendor;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};

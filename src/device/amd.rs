@@ -2,16 +2,13 @@
 
 //! AMD's register map.
 
-use std::ops::Range;
-
 use super::counters::Setting;
+use super::ibs;
+use super::profile::Profile;
 use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
 use super::unmeasured::Unmeasured;
-use super::{Profile, ibs};
 use crate::sample::CounterId;
 use crate::spec::amd::*;
-use crate::spec::generation::Generation;
-use crate::spec::ibs::{IBS_BR_TARGET, IBS_FETCH_CTL};
 use crate::spec::intel::{
     DEBUGCTL_BTF, DEBUGCTL_BUS_LOCK_DETECT, DEBUGCTL_FREEZE_LBRS_ON_PMI,
     DEBUGCTL_FREEZE_PERFMON_ON_PMI, DEBUGCTL_LBR, GLOBAL_COUNTERS_FROZEN, GLOBAL_LBR_FROZEN,
@@ -24,22 +21,6 @@ pub(super) const DEBUGCTL_FORWARDED: u64 = DEBUGCTL_LBR | DEBUGCTL_BTF | DEBUGCT
 
 const SELECT_WRITABLE: u64 =
     u32::MAX as u64 | PERF_CTL_EVENT_HIGH | PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY;
-
-pub(super) fn msr_ranges(generation: &Generation) -> [Option<Range<u32>>; 8] {
-    let pairs = |first, count: u8| first..first + 2 * u32::from(count);
-    let lbr = generation.lbr;
-    let global = PERF_CNTR_GLOBAL_STATUS..PERF_CNTR_GLOBAL_STATUS_SET + 1;
-    [
-        lbr.map(|_| IA32_DEBUGCTL..IA32_DEBUGCTL + 1),
-        lbr.map(|_| LBR_SELECT..DEBUG_EXTN_CTL + 1),
-        (generation.version >= 2).then_some(global),
-        Some(pairs(PERF_LEGACY_CTL0, LEGACY_COUNTERS)),
-        Some(pairs(PERF_CTL0, CORE_COUNTERS)),
-        lbr.map(|format| pairs(LAST_BRANCH_STACK_FROM0, format.depth())),
-        generation.ibs.map(|_| IBS_FETCH_CTL..IBS_BR_TARGET + 1),
-        None,
-    ]
-}
 
 pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
     counter_register(profile, index)

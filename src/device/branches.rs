@@ -3,7 +3,10 @@
 //! Recording the branches that a source reports.
 
 use super::counters::Counter;
-use super::{Device, Feature, Source, lbr};
+use super::features::Feature;
+use super::lbr;
+use super::pmu::Device;
+use super::source::Source;
 use crate::sample::{Branch, BranchFilter, BranchKind, BranchStack};
 use crate::spec::intel::GLOBAL_LBR_FROZEN;
 use crate::spec::lbr::LbrFormat;

@@ -49,16 +49,14 @@ impl Setting {
 
 /// An overflow that is yet to be served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Due {
     /// The events since the wrap.
     pub(super) overrun: u64,
     pub(super) precise: bool,
 }
 
-/// How far a counter has come. This is part of the saved state.
+/// How far a counter has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Progress {
     pub(super) value: u64,
     /// The events until the next overflow. Only a retry makes that differ from the next wrap.

@@ -2,8 +2,10 @@
 
 //! The CPUID leaves through which a guest finds its PMU.
 
+use super::features::Feature;
+use super::ibs;
+use super::profile::Profile;
 use super::registers::flag;
-use super::{Feature, Profile, ibs};
 use crate::spec::amd::CORE_COUNTERS;
 use crate::spec::caches;
 use crate::spec::generation::COUNTER_WIDTH;

@@ -2,13 +2,12 @@
 
 //! Intel's register map.
 
-use std::ops::Range;
-
 use super::counters::Setting;
+use super::features::Feature;
+use super::profile::Profile;
 use super::registers::{Control, Controls, Part, Register, Width, decode_select, flag, global_bit};
 use super::unmeasured::Unmeasured;
-use super::{Feature, Profile};
-use crate::sample::{CounterId, MAX_BRANCHES, Rings};
+use crate::sample::{CounterId, Rings};
 use crate::spec::event::{EventKind, Selector};
 use crate::spec::generation::Generation;
 use crate::spec::intel::*;
@@ -20,35 +19,6 @@ pub(super) const DEBUGCTL_FORWARDED: u64 = DEBUGCTL_BTF | DEBUGCTL_BUS_LOCK_DETE
 
 const DEBUGCTL_WRITABLE: u64 =
     DEBUGCTL_FORWARDED | DEBUGCTL_LBR | DEBUGCTL_FREEZE_LBRS_ON_PMI | DEBUGCTL_FREEZE_WHILE_SMM;
-
-pub(super) fn msr_ranges(generation: &Generation) -> [Option<Range<u32>>; 8] {
-    let per_counter = |first| Some(first..first + u32::from(CounterId::MAX_GENERAL));
-    let offcore = MSR_OFFCORE_RSP_0..MSR_OFFCORE_RSP_1 + 1;
-    let entries = |first| first + MAX_BRANCHES as u32;
-    // The legacy LBR's registers join their neighbours' ranges, because KVM allows so few.
-    let (debug_start, store_end, branches) = match generation.lbr {
-        Some(LbrFormat::Legacy) => (
-            MSR_LBR_SELECT,
-            entries(MSR_LASTBRANCH_0_TO_IP),
-            Some(MSR_LBR_INFO_0..entries(MSR_LBR_INFO_0)),
-        ),
-        lbr => (
-            IA32_DEBUGCTL,
-            IA32_DS_AREA + 1,
-            lbr.map(|_| IA32_LBR_INFO_0..entries(IA32_LBR_TO_0)),
-        ),
-    };
-    [
-        per_counter(IA32_PMC0),
-        per_counter(IA32_PERFEVTSEL0),
-        (!generation.extra_msrs.is_empty()).then_some(offcore),
-        Some(debug_start..IA32_DEBUGCTL + 1),
-        Some(IA32_FIXED_CTR0..MSR_PEBS_FRONTEND + 1),
-        per_counter(IA32_A_PMC0),
-        generation.pebs.map(|_| IA32_DS_AREA..store_end),
-        branches,
-    ]
-}
 
 pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
     counter_register(profile, index)

@@ -2,19 +2,18 @@
 
 //! IA32_PERF_METRICS: each top-down category's share of the slots in fixed counter 3.
 
-use super::{Source, Topdown};
+use super::source::{Source, Topdown};
 
-/// The slots behind the register. This is part of the saved state.
+/// The slots behind the register.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Shares {
     /// The register as it was at the last write to it or to the counter: shares out of 255.
-    written: u64,
+    pub(super) written: u64,
     /// The counter at that time, which is the weight of those shares.
-    written_slots: u64,
+    pub(super) written_slots: u64,
     /// The slots since then, in all and by category.
-    slots: u64,
-    categories: [u64; 8],
+    pub(super) slots: u64,
+    pub(super) categories: [u64; 8],
 }
 
 impl Shares {

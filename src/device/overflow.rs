@@ -2,11 +2,13 @@
 
 //! Serving overflows: records, reloads and interrupts.
 
+use super::backlog::Backlog;
 use super::counters::MODULUS;
 use super::pebs::{Appended, Contents, DebugStore};
+use super::pmu::{Device, Overflow};
 use super::registers::flag;
+use super::source::Source;
 use super::unmeasured::Unmeasured;
-use super::{Backlog, Device, Overflow, Source};
 use crate::guest::Vcpu;
 use crate::sample::{CounterId, CounterSet, Request, Sample};
 use crate::spec::event::{Event, EventKind};

@@ -5,7 +5,8 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use super::{Backing, Feature, Features, UnknownName, amd, intel};
+use super::features::{Backing, Feature, Features, UnknownName};
+use super::msr_ranges;
 use crate::sample::CounterId;
 use crate::spec::amd::{CORE_COUNTERS, LEGACY_COUNTERS};
 use crate::spec::event::EventKind;
@@ -171,8 +172,8 @@ impl Profile {
 
     fn ranges(&self) -> impl Iterator<Item = Range<u32>> {
         let ranges = match self.vendor() {
-            Vendor::Intel => intel::msr_ranges(self.generation),
-            Vendor::Amd => amd::msr_ranges(self.generation),
+            Vendor::Intel => msr_ranges::intel(self.generation),
+            Vendor::Amd => msr_ranges::amd(self.generation),
         };
         ranges.into_iter().flatten()
     }

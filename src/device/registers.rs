@@ -3,10 +3,10 @@
 //! What an MSR is to the device, whichever vendor numbers it.
 
 use super::counters::Setting;
-use super::ibs::DATA_REGISTERS;
 use super::unmeasured::Unmeasured;
 use crate::sample::{CounterId, CounterSet, Rings};
 use crate::spec::event::Selector;
+use crate::spec::ibs::DATA_REGISTERS;
 use crate::spec::intel::{
     EVTSEL_EDGE, EVTSEL_EN, EVTSEL_INT, EVTSEL_INV, EVTSEL_OS, EVTSEL_USR, GLOBAL_FIXED_SHIFT,
     MAX_EXTRA_MSRS,

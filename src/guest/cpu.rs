@@ -2,7 +2,7 @@
 
 //! A stopped vCPU.
 
-use super::{Linear, Paging, Physical};
+use super::paging::{Linear, Paging, Physical};
 use crate::sample::{Registers, Ring};
 
 /// A descriptor table, in linear memory.

@@ -2,7 +2,8 @@
 
 //! Descriptor tables and interrupt frames in long mode (Intel SDM, volume 3A, chapters 3 and 7).
 
-use super::{Access, Cpu, Linear, Paging, Table};
+use super::cpu::{Cpu, Table};
+use super::paging::{Access, Linear, Paging};
 use crate::sample::Ring;
 use crate::spec::x86::RSP;
 

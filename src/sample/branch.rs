@@ -2,7 +2,7 @@
 
 //! Taken branches.
 
-use super::{Ring, Rings};
+use super::ring::{Ring, Rings};
 
 /// The deepest branch stack of any model.
 pub(crate) const MAX_BRANCHES: usize = 32;

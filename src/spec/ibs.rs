@@ -33,6 +33,17 @@ pub(crate) const CAPS_OP_COUNT_EXTENDED: u32 = 1 << 6;
 pub(crate) const CAPS_RIP_INVALID_CHECK: u32 = 1 << 7;
 pub(crate) const CAPS_ZEN4: u32 = 1 << 11;
 
+/// The registers that describe a sample.
+pub(crate) const DATA_REGISTERS: [u32; 7] = [
+    IBS_OP_RIP,
+    IBS_OP_DATA,
+    IBS_OP_DATA2,
+    IBS_OP_DATA3,
+    IBS_DC_LIN_AD,
+    IBS_DC_PHYS_AD,
+    IBS_BR_TARGET,
+];
+
 /// Bits 19:4 of the period.
 pub(crate) const OP_CTL_MAX_COUNT: u64 = 0xffff;
 pub(crate) const OP_CTL_L3_MISS_ONLY: u64 = 1 << 16;

@@ -233,7 +233,7 @@ pub(crate) fn restore(
 #[cfg(feature = "serde")]
 fn damage(state: &mut DeviceState, input: &mut Input) {
     use self::action::value;
-    use super::counters::Due;
+    use super::persist::v1::Due;
 
     let control = input.below(state.controls.len() as u64) as usize;
     let counter = &mut state.counters[input.below(CounterId::COUNT as u64) as usize];

@@ -12,9 +12,12 @@ mod pebs;
 mod profile;
 mod state;
 
+use super::pmu::GeneralProtection;
 use super::*;
 use crate::guest::Vcpu;
-use crate::sample::{Branch, BranchKind, MemoryAccess, Ring, Sample};
+use crate::sample::{
+    Branch, BranchKind, CounterId, CounterSet, MemoryAccess, Request, Ring, Sample,
+};
 use crate::spec::event::EventKind;
 use crate::spec::identity::Identity;
 use crate::spec::models::Model;
