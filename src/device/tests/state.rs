@@ -95,7 +95,7 @@ fn corrupt_state_is_refused() {
         (|s| s.ibs_pending = true, "interrupt"),
         (|s| s.counters.truncate(3), "counter"),
         (|s| s.counters[0].remaining = 0, "counter"),
-        (|s| s.counters[11].overflowed = true, "counter"),
+        (|s| s.counters[12].overflowed = true, "counter"),
     ];
     for (damage, reason) in cases {
         let mut state = busy_state();
