@@ -19,8 +19,12 @@ use crate::spec::lbr::LBR_SELECT_FILTERS;
 /// The bits of DebugCtl that are the hypervisor's. Its LBR bit is for the one old branch pair.
 pub(super) const DEBUGCTL_FORWARDED: u64 = DEBUGCTL_LBR | DEBUGCTL_BTF | DEBUGCTL_BUS_LOCK_DETECT;
 
-const SELECT_WRITABLE: u64 =
-    u32::MAX as u64 | PERF_CTL_EVENT_HIGH | PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY;
+const SELECT_WRITABLE: u64 = PerfCtl::new()
+    .with_low(u32::MAX)
+    .with_event_high(0xf)
+    .with_guest_only(true)
+    .with_host_only(true)
+    .into_bits();
 
 pub(super) fn register(profile: &Profile, index: u32) -> Option<Register> {
     counter_register(profile, index)
@@ -91,15 +95,15 @@ pub(super) fn rdpmc_register(profile: &Profile, ecx: u32) -> Option<Register> {
 
 pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> Setting {
     if id == CounterId::IBS_OP {
-        return ibs::setting(controls.ibs_op);
+        return ibs::setting(controls.ibs_op.into());
     }
     let Some(number) = id.general_number() else {
         return Setting::default();
     };
-    let select = controls.select[usize::from(number)];
-    let (mut selector, setting) = decode_select(select);
-    selector.code |= ((select & PERF_CTL_EVENT_HIGH) >> 24) as u16;
-    let guest_only = select & (PERF_CTL_GUEST_ONLY | PERF_CTL_HOST_ONLY) == PERF_CTL_GUEST_ONLY;
+    let ctl = PerfCtl::from_bits(controls.select[usize::from(number)]);
+    let (mut selector, setting) = decode_select(u64::from(ctl.low()).into());
+    selector.code |= ctl.event_high() << 8;
+    let guest_only = ctl.guest_only() && !ctl.host_only();
     let counts = selector.code != EVENT_MERGE && !guest_only;
     Setting {
         event: counts.then(|| profile.generation.classify(selector)),

@@ -10,12 +10,13 @@ use crate::sample::{BranchKind, Level, MemoryAccess, MemoryOp, Rings, Sample, Sn
 use crate::spec::event::{Event, EventKind, Selector};
 use crate::spec::ibs::*;
 
-const OP_CTL_WRITABLE: u64 = OP_CTL_MAX_COUNT
-    | OP_CTL_EN
-    | OP_CTL_VALID
-    | OP_CTL_COUNT_OPS
-    | OP_CTL_MAX_COUNT_EXTENDED
-    | OP_CTL_CURRENT;
+const OP_CTL_WRITABLE: IbsOpCtl = IbsOpCtl::new()
+    .with_max_count(u16::MAX)
+    .with_en(true)
+    .with_valid(true)
+    .with_count_ops(true)
+    .with_max_count_extended(0x7f)
+    .with_current(IbsOpCtl::MAX_CURRENT);
 
 /// EAX of the IBS leaf of CPUID.
 pub(super) fn capabilities(format: IbsFormat) -> u32 {
@@ -34,8 +35,8 @@ pub(super) fn register(format: IbsFormat, index: u32) -> Option<Register> {
         // Linux offers fetch sampling wherever there is IBS, whatever CPUID says of it.
         IBS_FETCH_CTL..=IBS_FETCH_PHYS_AD => Register::Idle(Unmeasured::InstructionFetches),
         IBS_OP_CTL => {
-            let filter = flag(format == IbsFormat::Zen4, OP_CTL_L3_MISS_ONLY);
-            Register::Control(Control::IbsOp, OP_CTL_WRITABLE | filter)
+            let writable = OP_CTL_WRITABLE.with_l3_miss_only(format == IbsFormat::Zen4);
+            Register::Control(Control::IbsOp, writable.into())
         }
         IBS_CTL => Register::Constant(CTL_LVT_OFFSET_VALID),
         X2APIC_EXTENDED_LVT0 => Register::Control(Control::IbsLvt, LVT_WRITABLE),
@@ -46,17 +47,17 @@ pub(super) fn register(format: IbsFormat, index: u32) -> Option<Register> {
     })
 }
 
-pub(super) fn setting(ctl: u64) -> Setting {
-    let counts_cycles = ctl & OP_CTL_COUNT_OPS == 0;
+pub(super) fn setting(ctl: IbsOpCtl) -> Setting {
+    let counts_cycles = !ctl.count_ops();
     Setting {
         event: Some(Event {
             kind: EventKind::IbsOp { counts_cycles },
             selector: Selector::default(),
         }),
         rings: Rings::ALL,
-        enabled: ctl & OP_CTL_EN != 0,
+        enabled: ctl.en(),
         // Counting waits until the guest has taken the last sample.
-        released: ctl & OP_CTL_VALID == 0,
+        released: !ctl.valid(),
         precise: true,
         ..Setting::default()
     }

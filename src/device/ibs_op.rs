@@ -11,8 +11,8 @@ use crate::sample::{CounterId, Level, Sample};
 use crate::spec::ibs::*;
 
 /// A period of zero is undefined, and is taken for the shortest.
-fn period(ctl: u64) -> u64 {
-    op_period(ctl).max(16)
+fn period(ctl: IbsOpCtl) -> u64 {
+    ctl.period().max(16)
 }
 
 impl Device {
@@ -20,27 +20,28 @@ impl Device {
         let counter = &mut self.counters[CounterId::IBS_OP];
         counter.sync(source);
         let progress = counter.progress();
-        let period = period(self.controls.ibs_op);
+        let ctl = IbsOpCtl::from_bits(self.controls.ibs_op);
+        let period = period(ctl);
         // An overflow that is held back counts on, or Linux would take the event for a slow one.
         let current = match progress.due {
             Some(due) => period.saturating_add(due.overrun),
             None => period.saturating_sub(progress.remaining),
         };
-        let current = current.min(OP_CTL_CURRENT >> OP_CTL_CURRENT_SHIFT);
-        self.controls.ibs_op & !OP_CTL_CURRENT | current << OP_CTL_CURRENT_SHIFT
+        ctl.with_current(current.min(IbsOpCtl::MAX_CURRENT)).into()
     }
 
     pub(super) fn write_ibs_op(&mut self, ctl: u64, source: &mut dyn Source) {
-        let remaining = period(ctl).saturating_sub(ctl >> OP_CTL_CURRENT_SHIFT);
+        let ctl = IbsOpCtl::from_bits(ctl);
+        let remaining = period(ctl).saturating_sub(ctl.current());
         let (counter, value) = (
             &mut self.counters[CounterId::IBS_OP],
             MODULUS - remaining.max(1),
         );
-        match ctl & OP_CTL_EN {
-            0 => counter.preset(value, source),
-            _ => counter.write(value, source),
+        match ctl.en() {
+            false => counter.preset(value, source),
+            true => counter.write(value, source),
         }
-        self.controls.ibs_op = ctl & !OP_CTL_CURRENT;
+        self.controls.ibs_op = ctl.with_current(0).into();
         self.refresh(source);
     }
 
@@ -57,8 +58,8 @@ impl Device {
         sample: Option<&Sample>,
         source: &mut dyn Source,
     ) {
-        let ctl = self.controls.ibs_op;
-        let filters = ctl & OP_CTL_L3_MISS_ONLY != 0;
+        let ctl = IbsOpCtl::from_bits(self.controls.ibs_op);
+        let filters = ctl.l3_miss_only();
         let access = sample.and_then(|sample| sample.memory);
         self.ibs_unmeasured = access.is_some_and(|access| access.level.is_none());
         self.unmeasured
@@ -66,7 +67,7 @@ impl Device {
         let sample = sample.filter(|sample| !filters || missed_l3(sample));
         if let Some(sample) = sample {
             self.controls.ibs_data = encode(format, sample);
-            self.controls.ibs_op |= OP_CTL_VALID;
+            self.controls.ibs_op = ctl.with_valid(true).into();
             self.ibs_pending = true;
             self.refresh(source);
         }

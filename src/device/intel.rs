@@ -47,15 +47,12 @@ fn counter_register(profile: &Profile, index: u32) -> Option<Register> {
     }
     let number = general(IA32_PERFEVTSEL0)?.general_number()?;
     // Linux sets the TSX bits wherever CPUID has TSX, and CPUID is the embedder's.
-    let writable = u64::from(u32::MAX)
-        | EVTSEL_IN_TX
-        | EVTSEL_IN_TXCP
-        | flag(profile.has_adaptive_pebs(), EVTSEL_ADAPTIVE)
-        | flag(
-            profile.has(Feature::LbrCounters) && number < LOGGED_COUNTERS,
-            EVTSEL_LBR_LOG,
-        );
-    Some(Register::Control(Control::Select(number), writable))
+    let writable = EventSelect::from_bits(u32::MAX.into())
+        .with_in_tx(true)
+        .with_in_txcp(true)
+        .with_adaptive(profile.has_adaptive_pebs())
+        .with_lbr_log(profile.has(Feature::LbrCounters) && number < LOGGED_COUNTERS);
+    Some(Register::Control(Control::Select(number), writable.into()))
 }
 
 fn counter_bits(profile: &Profile) -> u64 {
@@ -197,14 +194,14 @@ pub(super) fn setting(profile: &Profile, controls: &Controls, id: CounterId) -> 
 
 fn general_setting(profile: &Profile, controls: &Controls, number: u8) -> Setting {
     let generation = profile.generation;
-    let select = controls.select[usize::from(number)];
+    let select = EventSelect::from_bits(controls.select[usize::from(number)]);
     let (mut selector, setting) = decode_select(select);
     let mut extra = generation.extra_msrs.iter().zip(controls.extra);
     selector.extra = extra
-        .find(|(msr, _)| msr.events.contains(&(select as u16)))
+        .find(|(msr, _)| msr.events.contains(&(select.into_bits() as u16)))
         .map(|(_, value)| value);
     let event = generation.classify(selector);
-    let refusal = if select & EVTSEL_IN_TX != 0 {
+    let refusal = if select.in_tx() {
         Some(Unmeasured::Transactions)
     } else {
         // Its records state a cache level too, but Linux cannot be made to refuse it.
@@ -215,8 +212,8 @@ fn general_setting(profile: &Profile, controls: &Controls, number: u8) -> Settin
         // Code 0 names the fixed counters' events.
         event: (selector.code != 0 && refusal.is_none()).then_some(event),
         refusal,
-        adaptive: select & EVTSEL_ADAPTIVE != 0,
-        logged: select & EVTSEL_LBR_LOG != 0,
+        adaptive: select.adaptive(),
+        logged: select.lbr_log(),
         ..setting
     }
 }

@@ -15,7 +15,7 @@ pub(super) type Entry = [u64; 3];
 
 /// Each kind's bit in IA32_LBR_CTL and in MSR_LBR_SELECT, and its number in IA32_LBR_x_INFO.
 #[rustfmt::skip]
-const KINDS: [(BranchKind, u64, u64, u64); 7] = [
+const KINDS: [(BranchKind, u64, u64, u8); 7] = [
     (BranchKind::Conditional,  LBR_CTL_COND,          LBR_SELECT_JCC,           0),
     (BranchKind::IndirectJump, LBR_CTL_NEAR_IND_JMP,  LBR_SELECT_NEAR_IND_JMP,  1),
     (BranchKind::DirectJump,   LBR_CTL_NEAR_REL_JMP,  LBR_SELECT_NEAR_REL_JMP,  2),
@@ -26,7 +26,7 @@ const KINDS: [(BranchKind, u64, u64, u64); 7] = [
 ];
 
 /// Linux decodes the instruction of such an entry itself, so this also serves for "unknown".
-const OTHER_BRANCH: u64 = 8;
+const OTHER_BRANCH: u8 = 8;
 
 /// A ring of branch records.
 #[derive(Clone, Debug)]
@@ -122,22 +122,23 @@ pub(super) fn filter(format: LbrFormat, controls: &Controls, depth: u8) -> Optio
 /// `counts` are those of the counters that the guest logs, and zero for the others.
 pub(super) fn encode(format: LbrFormat, branch: &Branch, counts: [u8; 4]) -> Entry {
     let mispredicted = branch.mispredicted == Some(true);
-    let info = flag(mispredicted, LBR_INFO_MISPREDICTED)
-        | flag(branch.in_transaction, LBR_INFO_IN_TSX)
-        | flag(branch.aborted, LBR_INFO_ABORT)
-        | u64::from(branch.cycles.unwrap_or(0));
+    let info = LbrInfo::new()
+        .with_mispredicted(mispredicted)
+        .with_in_tsx(branch.in_transaction)
+        .with_tsx_abort(branch.aborted)
+        .with_cycles(branch.cycles.unwrap_or(0));
     match format {
-        LbrFormat::Legacy => [branch.from, branch.to, info],
+        LbrFormat::Legacy => [branch.from, branch.to, info.into()],
         LbrFormat::Architectural => {
             let kind = KINDS.iter().find(|row| Some(row.0) == branch.kind);
             let counts = counts.iter().rfold(0, |packed, &count| {
-                packed << 2 | u64::from(count.min(LBR_INFO_MAX_COUNT))
+                packed << 2 | count.min(LBR_INFO_MAX_COUNT)
             });
             let info = info
-                | flag(branch.cycles.is_some(), LBR_INFO_CYCLES_VALID)
-                | kind.map_or(OTHER_BRANCH, |row| row.3) << LBR_INFO_TYPE_SHIFT
-                | counts << LBR_INFO_COUNTS_SHIFT;
-            [branch.from, branch.to, info]
+                .with_cycles_valid(branch.cycles.is_some())
+                .with_branch_type(kind.map_or(OTHER_BRANCH, |row| row.3))
+                .with_counts(counts);
+            [branch.from, branch.to, info.into()]
         }
         LbrFormat::AmdV2 => [
             branch.from & !BRANCH_FROM_MISPREDICTED | flag(mispredicted, BRANCH_FROM_MISPREDICTED),

@@ -2,11 +2,13 @@
 
 //! PEBS records, and the guest's buffer for them.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::lbr::Stack;
 use super::memory;
 use super::registers::global_bits;
 use crate::guest::{Fault, Linear};
-use crate::sample::{CounterId, CounterSet, Sample};
+use crate::sample::{CounterId, CounterSet, MemoryAccess, Ring, Sample};
 use crate::spec::pebs::*;
 
 /// What goes into a record.
@@ -24,89 +26,109 @@ pub(super) struct Contents<'a> {
 
 /// An encoded record.
 pub(super) struct Record {
-    words: [[u8; 8]; MAX_RECORD_WORDS],
+    bytes: [u8; MAX_RECORD_SIZE],
     len: usize,
 }
 
 impl Record {
-    fn extend(&mut self, words: impl IntoIterator<Item = u64>) {
-        for (slot, word) in self.words[self.len..].iter_mut().zip(words) {
-            *slot = word.to_le_bytes();
-            self.len += 1;
+    fn new(start: impl IntoBytes + Immutable) -> Self {
+        let mut record = Self {
+            bytes: [0; MAX_RECORD_SIZE],
+            len: 0,
+        };
+        record.push(start);
+        record
+    }
+
+    fn push(&mut self, part: impl IntoBytes + Immutable) {
+        if part.write_to_prefix(&mut self.bytes[self.len..]).is_ok() {
+            self.len += size_of_val(&part);
         }
     }
 
     fn bytes(&self) -> &[u8] {
-        self.words[..self.len].as_flattened()
+        &self.bytes[..self.len]
     }
 }
 
 impl Contents<'_> {
     pub(super) fn encode(&self) -> Record {
-        let mut record = Record {
-            words: [[0; 8]; MAX_RECORD_WORDS],
-            len: 0,
-        };
         if self.pebs.format.is_adaptive() {
-            self.encode_adaptive(&mut record);
+            self.encode_adaptive()
         } else {
-            self.encode_skylake(&mut record);
+            self.encode_skylake()
         }
-        record
     }
 
-    fn encode_skylake(&self, record: &mut Record) {
-        let registers = self.sample.registers.unwrap_or_default();
-        record.extend([registers.rflags, self.next_ip()]);
-        record.extend(SKYLAKE_REGISTERS.map(|number| registers.general[number]));
-        record.extend([global_bits(self.counters)]);
-        record.extend(self.memory());
-        record.extend([self.sample.ip, 0, self.tsc.unwrap_or_default()]);
+    fn encode_skylake(&self) -> Record {
+        let mut registers = self.registers();
+        registers.general = SKYLAKE_REGISTERS.map(|number| registers.general[number]);
+        Record::new(SkylakeRecord {
+            registers,
+            applicable_counters: global_bits(self.counters),
+            memory: self.memory(),
+            eventing_ip: self.sample.ip,
+            tsx_abort: 0,
+            tsc: self.tsc.unwrap_or_default(),
+        })
     }
 
-    fn encode_adaptive(&self, record: &mut Record) {
-        let sample = self.sample;
-        let tsc = self.tsc.unwrap_or_default();
-        record.extend([0, sample.ip, global_bits(self.counters), tsc]);
+    fn encode_adaptive(&self) -> Record {
+        let mut record = Record::new(BasicGroup::default());
         if self.groups & DATA_CFG_MEMORY != 0 {
-            record.extend(self.memory());
-            // Nothing describes transactions.
-            record.extend([0]);
+            record.push(MemoryGroup {
+                access: self.memory(),
+                // Nothing describes transactions.
+                tsx_abort: 0,
+            });
         }
         if self.groups & DATA_CFG_REGISTERS != 0 {
-            let registers = sample.registers.unwrap_or_default();
-            record.extend([registers.rflags, self.next_ip()]);
-            record.extend(registers.general);
+            record.push(self.registers());
         }
         if self.groups & DATA_CFG_XMM != 0 {
-            for xmm in sample.xmm.unwrap_or_default() {
-                record.extend([xmm as u64, (xmm >> 64) as u64]);
-            }
+            let xmm: XmmGroup = self.sample.xmm.unwrap_or_default();
+            record.push(xmm);
         }
         if self.groups & DATA_CFG_LBR != 0 {
             let entries = usize::from((self.groups >> DATA_CFG_LBR_ENTRIES_SHIFT) as u8) + 1;
-            record.extend(self.branches.youngest_first().take(entries).flatten());
+            for entry in self.branches.youngest_first().take(entries) {
+                record.push(entry);
+            }
         }
-        let size = record.bytes().len() as u64;
-        record.words[0] = (size << RECORD_SIZE_SHIFT | self.groups).to_le_bytes();
-    }
-
-    /// Linux reports this as the address of a sample that may skid, so it is never left zero.
-    fn next_ip(&self) -> u64 {
-        self.sample.next_ip.unwrap_or(self.sample.ip)
-    }
-
-    /// The data address, the data source and the latency.
-    fn memory(&self) -> [u64; 3] {
-        let format = self.pebs.memory;
-        let Some(access) = &self.sample.memory else {
-            return [0; 3];
+        let basic = BasicGroup {
+            format: RecordFormat::new()
+                .with_groups(self.groups)
+                .with_size(record.len as u16),
+            eventing_ip: self.sample.ip,
+            applicable_counters: global_bits(self.counters),
+            tsc: self.tsc.unwrap_or_default(),
         };
-        [
-            access.address.unwrap_or_default(),
-            memory::data_source(format, access, self.samples_stores),
-            memory::latency(format, access),
-        ]
+        record.bytes[..size_of_val(&basic)].copy_from_slice(basic.as_bytes());
+        record
+    }
+
+    fn registers(&self) -> RegisterGroup {
+        let registers = self.sample.registers.unwrap_or_default();
+        RegisterGroup {
+            rflags: registers.rflags,
+            // Linux reports this as the address of a sample that may skid, so it is never zero.
+            rip: self.sample.next_ip.unwrap_or(self.sample.ip),
+            general: registers.general,
+        }
+    }
+
+    fn memory(&self) -> MemoryInfo {
+        let format = self.pebs.memory;
+        let describe = |access: &MemoryAccess| MemoryInfo {
+            address: access.address.unwrap_or_default(),
+            source: memory::data_source(format, access, self.samples_stores),
+            latency: memory::latency(format, access),
+        };
+        self.sample
+            .memory
+            .as_ref()
+            .map(describe)
+            .unwrap_or_default()
     }
 }
 
@@ -126,16 +148,24 @@ pub(super) struct DebugStore<'a> {
 }
 
 impl DebugStore<'_> {
-    fn read<const N: usize>(&self, offset: u64) -> Result<[u64; N], Fault> {
+    fn read<T: FromBytes + IntoBytes>(&self, offset: u64) -> Result<T, Fault> {
         if self.address == 0 {
             return Err(Fault::NotPresent);
         }
-        self.memory.read_words(self.address.wrapping_add(offset))
+        let (address, mut value) = (self.address.wrapping_add(offset), T::new_zeroed());
+        self.memory
+            .read(address, value.as_mut_bytes(), Ring::Kernel)?;
+        Ok(value)
     }
 
     /// Appends `copies` of `record`, or as many as fit.
     pub(super) fn append(&self, record: &Record, copies: u64) -> Result<Appended, Fault> {
-        let [base, index, maximum, threshold] = self.read(DS_PEBS_BASE)?;
+        let DsBuffer {
+            base,
+            index,
+            maximum,
+            threshold,
+        } = self.read(DS_PEBS_BUFFER)?;
         let (bytes, len) = (record.bytes(), record.bytes().len() as u64);
         let room = maximum.saturating_sub(index) / len;
         if index < base || room == 0 {
@@ -164,6 +194,6 @@ impl DebugStore<'_> {
             Some(number) => DS_GENERAL_RESET + 8 * u64::from(number),
             None => format.fixed_reset() + 8 * u64::from(counter.fixed_number()?),
         };
-        self.read(offset).ok().map(|[value]| value)
+        self.read(offset).ok()
     }
 }

@@ -15,7 +15,7 @@ use crate::sample::{CounterId, CounterSet, Request};
 use crate::spec::ibs::LVT_MASKED;
 use crate::spec::identity::Vendor;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_PERF_METRICS, IA32_DEBUGCTL};
-use crate::spec::pebs::DS_PEBS_BASE;
+use crate::spec::pebs::DS_PEBS_BUFFER;
 
 /// The guest's access faults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,7 +165,7 @@ impl Device {
     /// Linux unmaps the buffer, but leaves IA32_DS_AREA as it is.
     pub(crate) fn has_buffer(&self, memory: &Linear) -> bool {
         let area = self.controls.ds_area;
-        let base = || memory.read_words(area.wrapping_add(DS_PEBS_BASE));
+        let base = || memory.read_words(area.wrapping_add(DS_PEBS_BUFFER));
         area != 0 && !base().is_ok_and(|[base]| memory.read_words::<1>(base).is_err())
     }
 

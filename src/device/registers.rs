@@ -7,10 +7,7 @@ use super::unmeasured::Unmeasured;
 use crate::sample::{CounterId, CounterSet, Rings};
 use crate::spec::event::Selector;
 use crate::spec::ibs::DATA_REGISTERS;
-use crate::spec::intel::{
-    EVTSEL_EDGE, EVTSEL_EN, EVTSEL_INT, EVTSEL_INV, EVTSEL_OS, EVTSEL_USR, GLOBAL_FIXED_SHIFT,
-    MAX_EXTRA_MSRS,
-};
+use crate::spec::intel::{EventSelect, GLOBAL_FIXED_SHIFT, MAX_EXTRA_MSRS};
 
 /// The meaning of an MSR. Where there is a mask, a write of any other bit faults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,23 +133,22 @@ pub(super) fn global_bits(counters: CounterSet) -> u64 {
 }
 
 /// Decodes the low half of a selector, which both vendors lay out alike.
-pub(super) fn decode_select(select: u64) -> (Selector, Setting) {
-    let [code, umask, _, cmask, ..] = select.to_le_bytes();
+pub(super) fn decode_select(select: EventSelect) -> (Selector, Setting) {
     let selector = Selector {
-        code: code.into(),
-        umask,
-        cmask,
-        edge: select & EVTSEL_EDGE != 0,
-        invert: select & EVTSEL_INV != 0,
+        code: select.event().into(),
+        umask: select.umask(),
+        cmask: select.cmask(),
+        edge: select.edge(),
+        invert: select.inv(),
         extra: None,
     };
     let setting = Setting {
         rings: Rings {
-            kernel: select & EVTSEL_OS != 0,
-            user: select & EVTSEL_USR != 0,
+            kernel: select.os(),
+            user: select.usr(),
         },
-        enabled: select & EVTSEL_EN != 0,
-        interrupts: select & EVTSEL_INT != 0,
+        enabled: select.en(),
+        interrupts: select.int(),
         ..Setting::default()
     };
     (selector, setting)

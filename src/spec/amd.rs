@@ -3,6 +3,8 @@
 //! AMD's core counters and branch records (AMD64 APM, volume 2, "Software Debug and Performance
 //! Resources").
 
+use bitfield_struct::bitfield;
+
 pub(crate) const LBR_SELECT: u32 = 0xc000_010e;
 pub(crate) const DEBUG_EXTN_CTL: u32 = 0xc000_010f;
 pub(crate) const PERF_CNTR_GLOBAL_STATUS: u32 = 0xc000_0300;
@@ -19,10 +21,20 @@ pub(crate) const LAST_BRANCH_STACK_FROM0: u32 = 0xc001_0300;
 pub(crate) const LEGACY_COUNTERS: u8 = 4;
 pub(crate) const CORE_COUNTERS: u8 = 6;
 
-/// Bits 11:8 of the event code.
-pub(crate) const PERF_CTL_EVENT_HIGH: u64 = 0xf << 32;
-pub(crate) const PERF_CTL_GUEST_ONLY: u64 = 1 << 40;
-pub(crate) const PERF_CTL_HOST_ONLY: u64 = 1 << 41;
+/// PERF_CTL's upper half. The lower is an [`EventSelect`](super::intel::EventSelect).
+#[bitfield(u64)]
+pub(crate) struct PerfCtl {
+    pub(crate) low: u32,
+    /// Bits 11:8 of the event.
+    #[bits(4)]
+    pub(crate) event_high: u16,
+    #[bits(4)]
+    __: u8,
+    pub(crate) guest_only: bool,
+    pub(crate) host_only: bool,
+    #[bits(22)]
+    __: u32,
+}
 
 /// The event that lends a counter to its even neighbour.
 pub(crate) const EVENT_MERGE: u16 = 0xfff;

@@ -2,6 +2,8 @@
 
 //! AMD's instruction-based sampling (AMD64 APM, volume 2, "Instruction-Based Sampling").
 
+use bitfield_struct::bitfield;
+
 pub(crate) const IBS_FETCH_CTL: u32 = 0xc001_1030;
 pub(crate) const IBS_FETCH_PHYS_AD: u32 = 0xc001_1032;
 /// A raw perf sample holds this register and the next six, in order, and then the branch target.
@@ -44,17 +46,36 @@ pub(crate) const DATA_REGISTERS: [u32; 7] = [
     IBS_BR_TARGET,
 ];
 
-/// Bits 19:4 of the period.
-pub(crate) const OP_CTL_MAX_COUNT: u64 = 0xffff;
-pub(crate) const OP_CTL_L3_MISS_ONLY: u64 = 1 << 16;
-pub(crate) const OP_CTL_EN: u64 = 1 << 17;
-pub(crate) const OP_CTL_VALID: u64 = 1 << 18;
-/// Count dispatched operations rather than cycles.
-pub(crate) const OP_CTL_COUNT_OPS: u64 = 1 << 19;
-/// Bits 26:20 of the period, in their own places.
-pub(crate) const OP_CTL_MAX_COUNT_EXTENDED: u64 = 0x7f << 20;
-pub(crate) const OP_CTL_CURRENT_SHIFT: u32 = 32;
-pub(crate) const OP_CTL_CURRENT: u64 = 0x7ff_ffff << OP_CTL_CURRENT_SHIFT;
+/// The value of [`IBS_OP_CTL`].
+#[bitfield(u64)]
+pub(crate) struct IbsOpCtl {
+    /// Bits 19:4 of the period.
+    pub(crate) max_count: u16,
+    pub(crate) l3_miss_only: bool,
+    pub(crate) en: bool,
+    /// A sample waits in the data registers.
+    pub(crate) valid: bool,
+    /// Count dispatched operations rather than cycles.
+    pub(crate) count_ops: bool,
+    /// Bits 26:20 of the period.
+    #[bits(7)]
+    pub(crate) max_count_extended: u8,
+    #[bits(5)]
+    __: u8,
+    /// How far the period has come.
+    #[bits(27)]
+    pub(crate) current: u64,
+    #[bits(5)]
+    __: u8,
+}
+
+impl IbsOpCtl {
+    pub(crate) const MAX_CURRENT: u64 = (1 << Self::CURRENT_BITS) - 1;
+
+    pub(crate) fn period(self) -> u64 {
+        u64::from(self.max_count_extended()) << 20 | u64::from(self.max_count()) << 4
+    }
+}
 
 /// The place of 16 bits: the cycles from tagging to retirement.
 pub(crate) const DATA_TAG_TO_RETIRE_SHIFT: u32 = 16;
@@ -105,11 +126,6 @@ pub(crate) const DATA3_MISS_LATENCY_SHIFT: u32 = 32;
 pub(crate) enum IbsFormat {
     Original,
     Zen4,
-}
-
-/// The period that a value of [`IBS_OP_CTL`] asks for.
-pub(crate) fn op_period(ctl: u64) -> u64 {
-    (ctl & OP_CTL_MAX_COUNT) << 4 | ctl & OP_CTL_MAX_COUNT_EXTENDED
 }
 
 /// A data source's bits in [`IBS_OP_DATA2`].

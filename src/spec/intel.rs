@@ -2,6 +2,8 @@
 
 //! Intel's counter registers (Intel SDM, volume 3B, "Performance Monitoring", and volume 4).
 
+use bitfield_struct::bitfield;
+
 pub(crate) const IA32_PMC0: u32 = 0xc1;
 pub(crate) const IA32_PERFEVTSEL0: u32 = 0x186;
 pub(crate) const MSR_OFFCORE_RSP_0: u32 = 0x1a6;
@@ -28,17 +30,29 @@ pub(crate) const MSR_SNOOP_RSP_1: u32 = 0x1329;
 /// The energy registers that KVM reads as zero. They lie between the DS area and the legacy LBR.
 pub(crate) const RAPL_MSRS: [u32; 5] = [0x606, 0x611, 0x619, 0x639, 0x641];
 
-// The low half of a selector is the same on AMD.
-pub(crate) const EVTSEL_USR: u64 = 1 << 16;
-pub(crate) const EVTSEL_OS: u64 = 1 << 17;
-pub(crate) const EVTSEL_EDGE: u64 = 1 << 18;
-pub(crate) const EVTSEL_INT: u64 = 1 << 20;
-pub(crate) const EVTSEL_EN: u64 = 1 << 22;
-pub(crate) const EVTSEL_INV: u64 = 1 << 23;
-pub(crate) const EVTSEL_IN_TX: u64 = 1 << 32;
-pub(crate) const EVTSEL_IN_TXCP: u64 = 1 << 33;
-pub(crate) const EVTSEL_ADAPTIVE: u64 = 1 << 34;
-pub(crate) const EVTSEL_LBR_LOG: u64 = 1 << 35;
+/// IA32_PERFEVTSELx, which says what a general counter counts. The low half is the same on AMD.
+#[bitfield(u64)]
+pub(crate) struct EventSelect {
+    pub(crate) event: u8,
+    pub(crate) umask: u8,
+    pub(crate) usr: bool,
+    pub(crate) os: bool,
+    pub(crate) edge: bool,
+    pub(crate) pin_control: bool,
+    /// Interrupt on overflow.
+    pub(crate) int: bool,
+    pub(crate) any_thread: bool,
+    pub(crate) en: bool,
+    pub(crate) inv: bool,
+    /// Count the cycles that have at least this many events.
+    pub(crate) cmask: u8,
+    pub(crate) in_tx: bool,
+    pub(crate) in_txcp: bool,
+    pub(crate) adaptive: bool,
+    pub(crate) lbr_log: bool,
+    #[bits(28)]
+    __: u32,
+}
 
 // Fixed counter 0's bits. Each further counter's lie four places higher.
 pub(crate) const FIXED_CTRL_OS: u64 = 1 << 0;

@@ -2,6 +2,8 @@
 
 //! Last branch records (Intel SDM, volume 3B, "Last Branch Records").
 
+use bitfield_struct::bitfield;
+
 pub(crate) const MSR_LBR_SELECT: u32 = 0x1c8;
 pub(crate) const MSR_LASTBRANCH_TOS: u32 = 0x1c9;
 pub(crate) const MSR_LASTBRANCH_0_FROM_IP: u32 = 0x680;
@@ -43,15 +45,26 @@ pub(crate) const LBR_CTL_TYPES: u64 = 0x7f << 16;
 /// The values that IA32_LBR_DEPTH takes.
 pub(crate) const LBR_DEPTHS: [u64; 3] = [8, 16, 32];
 
-/// The place of two bits for each of the first [`LOGGED_COUNTERS`] general counters.
-pub(crate) const LBR_INFO_COUNTS_SHIFT: u32 = 32;
-pub(crate) const LBR_INFO_MAX_COUNT: u8 = 3;
+/// The general counters whose events a branch record can count.
 pub(crate) const LOGGED_COUNTERS: u8 = 4;
-pub(crate) const LBR_INFO_TYPE_SHIFT: u32 = 56;
-pub(crate) const LBR_INFO_CYCLES_VALID: u64 = 1 << 60;
-pub(crate) const LBR_INFO_ABORT: u64 = 1 << 61;
-pub(crate) const LBR_INFO_IN_TSX: u64 = 1 << 62;
-pub(crate) const LBR_INFO_MISPREDICTED: u64 = 1 << 63;
+pub(crate) const LBR_INFO_MAX_COUNT: u8 = 3;
+
+/// IA32_LBR_x_INFO. The legacy MSR_LBR_INFO_x has only the cycles and the last three flags.
+#[bitfield(u64)]
+pub(crate) struct LbrInfo {
+    /// Since the previous record.
+    pub(crate) cycles: u16,
+    __: u16,
+    /// Two bits for each of the [`LOGGED_COUNTERS`].
+    pub(crate) counts: u8,
+    __: u16,
+    #[bits(4)]
+    pub(crate) branch_type: u8,
+    pub(crate) cycles_valid: bool,
+    pub(crate) tsx_abort: bool,
+    pub(crate) in_tsx: bool,
+    pub(crate) mispredicted: bool,
+}
 
 /// A family of branch registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,10 +2,116 @@
 
 //! The debug store and PEBS records (Intel SDM, volume 3B, "Processor Event Based Sampling").
 
-/// The offset in the DS area of four quadwords: the buffer's base, index, maximum and threshold.
-pub(crate) const DS_PEBS_BASE: u64 = 0x20;
-pub(crate) const DS_PEBS_INDEX: u64 = 0x28;
-pub(crate) const DS_GENERAL_RESET: u64 = 0x40;
+use std::mem::offset_of;
+
+use bitfield_struct::bitfield;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The start of the DS area, through which the guest tells the processor where records go.
+#[repr(C)]
+pub(crate) struct DsArea {
+    pub(crate) bts: DsBuffer,
+    pub(crate) pebs: DsBuffer,
+    /// The value from which each general counter restarts after a record. The fixed counters'
+    /// values follow, at [`PebsFormat::fixed_reset`].
+    pub(crate) general_reset: [u64; 8],
+}
+
+/// The linear addresses that describe one buffer.
+#[derive(Default, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct DsBuffer {
+    pub(crate) base: u64,
+    /// Where the next record goes.
+    pub(crate) index: u64,
+    /// The first byte past the buffer.
+    pub(crate) maximum: u64,
+    /// The index from which the guest is interrupted.
+    pub(crate) threshold: u64,
+}
+
+pub(crate) const DS_PEBS_BUFFER: u64 = offset_of!(DsArea, pebs) as u64;
+pub(crate) const DS_PEBS_INDEX: u64 = offset_of!(DsArea, pebs.index) as u64;
+pub(crate) const DS_GENERAL_RESET: u64 = offset_of!(DsArea, general_reset) as u64;
+
+/// A whole record of [`PebsFormat::Skylake`].
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct SkylakeRecord {
+    /// In the order of [`SKYLAKE_REGISTERS`].
+    pub(crate) registers: RegisterGroup,
+    /// The counters that the record is for, as in the global status.
+    pub(crate) applicable_counters: u64,
+    pub(crate) memory: MemoryInfo,
+    pub(crate) eventing_ip: u64,
+    pub(crate) tsx_abort: u64,
+    pub(crate) tsc: u64,
+}
+
+/// The start of every adaptive record. The groups that it lists follow, in the order of their bits.
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct BasicGroup {
+    pub(crate) format: RecordFormat,
+    pub(crate) eventing_ip: u64,
+    pub(crate) applicable_counters: u64,
+    pub(crate) tsc: u64,
+}
+
+/// The first quadword of an adaptive record.
+#[bitfield(u64)]
+#[derive(Immutable, IntoBytes)]
+pub(crate) struct RecordFormat {
+    /// As in MSR_PEBS_DATA_CFG.
+    #[bits(48)]
+    pub(crate) groups: u64,
+    /// In bytes.
+    pub(crate) size: u16,
+}
+
+/// What a record says of a load or a store.
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct MemoryInfo {
+    pub(crate) address: u64,
+    pub(crate) source: u64,
+    pub(crate) latency: u64,
+}
+
+/// The group for [`DATA_CFG_MEMORY`].
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct MemoryGroup {
+    pub(crate) access: MemoryInfo,
+    pub(crate) tsx_abort: u64,
+}
+
+/// The group for [`DATA_CFG_REGISTERS`], as the eventing instruction left them.
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct RegisterGroup {
+    pub(crate) rflags: u64,
+    pub(crate) rip: u64,
+    pub(crate) general: [u64; 16],
+}
+
+/// The group for [`DATA_CFG_XMM`].
+pub(crate) type XmmGroup = [u128; 16];
+
+/// In bytes: every group, with 256 LBR entries of three quadwords.
+pub(crate) const MAX_RECORD_SIZE: usize = size_of::<BasicGroup>()
+    + size_of::<MemoryGroup>()
+    + size_of::<RegisterGroup>()
+    + size_of::<XmmGroup>()
+    + 256 * size_of::<[u64; 3]>();
+
+const _: () = {
+    assert!(DS_PEBS_BUFFER == 0x20 && DS_PEBS_INDEX == 0x28 && DS_GENERAL_RESET == 0x40);
+    assert!(size_of::<SkylakeRecord>() == 0xc8);
+    assert!(size_of::<BasicGroup>() == 0x20);
+    assert!(size_of::<MemoryGroup>() == 0x20);
+    assert!(size_of::<RegisterGroup>() == 0x90);
+};
 
 pub(crate) const DATA_CFG_MEMORY: u64 = 1 << 0;
 pub(crate) const DATA_CFG_REGISTERS: u64 = 1 << 1;
@@ -14,11 +120,6 @@ pub(crate) const DATA_CFG_LBR: u64 = 1 << 3;
 /// The place of a byte that holds the number of LBR entries, less one.
 pub(crate) const DATA_CFG_LBR_ENTRIES_SHIFT: u32 = 24;
 pub(crate) const DATA_CFG_WRITABLE: u64 = 0xff00_000f;
-
-/// The place of the record's size in its first quadword.
-pub(crate) const RECORD_SIZE_SHIFT: u32 = 48;
-/// The basic, memory, register and XMM groups, and 256 LBR entries.
-pub(crate) const MAX_RECORD_WORDS: usize = 4 + 4 + 18 + 32 + 256 * 3;
 
 // The data source's codes.
 pub(crate) const SOURCE_UNKNOWN: u64 = 0x0;

@@ -10,7 +10,7 @@ use crate::sample::Rings;
 use crate::spec::event::RawEvent;
 use crate::spec::event::{Event, EventKind, Selector};
 use crate::spec::identity::{Identity, Vendor};
-use crate::spec::intel::{EVTSEL_EDGE, EVTSEL_INV};
+use crate::spec::intel::EventSelect;
 
 /// A period that no counter reaches. Only an event that was opened with a period can get another.
 pub(super) const ENDLESS: u64 = 1 << 47;
@@ -46,7 +46,7 @@ impl HostEvent {
         // The kernel would otherwise share the counter out in turns, and say nothing.
         attr.set_pinned(1);
         match self.metrics {
-            0 => attr.__bindgen_anon_1.sample_period = ENDLESS,
+            0 => attr.sample_period = ENDLESS,
             _ => attr.read_format = PERF_FORMAT_GROUP.into(),
         }
         attr
@@ -61,13 +61,14 @@ impl HostEvent {
     fn attributes(&self, pmu: u32, selector: Selector) -> perf_event_attr {
         let mut attr = perf_event_attr {
             type_: pmu,
-            config: RawEvent::of(selector).0
-                | (u64::from(selector.edge) * EVTSEL_EDGE)
-                | (u64::from(selector.invert) * EVTSEL_INV)
-                | u64::from(selector.cmask) << 24,
+            config: EventSelect::from_bits(RawEvent::of(selector).0)
+                .with_edge(selector.edge)
+                .with_inv(selector.invert)
+                .with_cmask(selector.cmask)
+                .into(),
             ..perf_event_attr::default()
         };
-        attr.__bindgen_anon_3.config1 = selector.extra.unwrap_or(0);
+        attr.config1 = selector.extra.unwrap_or(0);
         attr.set_exclude_host(1);
         attr.set_exclude_user((!self.rings.user).into());
         attr.set_exclude_kernel((!self.rings.kernel).into());

@@ -10,7 +10,7 @@ use super::registers::{Control, Register};
 use super::{Backing, Device, DeviceState, Feature, Pmi, Profile};
 use crate::guest::Vcpu;
 use crate::sample::CounterId;
-use crate::spec::pebs::{DS_PEBS_INDEX, MAX_RECORD_WORDS};
+use crate::spec::pebs::{DS_PEBS_INDEX, MAX_RECORD_SIZE};
 use crate::spec::x86::PTE_WRITABLE;
 use crate::testing::identities::identities;
 use crate::testing::input::Input;
@@ -34,10 +34,7 @@ pub(crate) fn spy_on_buffer(vcpu: &FakeVcpu, area: u64) -> Spy<'_> {
     let pointer = area.wrapping_add(DS_PEBS_INDEX);
     let allowed = vcpu.linear().read_words(pointer).map(|[index, maximum]| {
         let room = maximum.saturating_sub(index);
-        vec![
-            (index, room.min(2 * 8 * MAX_RECORD_WORDS as u64)),
-            (pointer, 8),
-        ]
+        vec![(index, room.min(2 * MAX_RECORD_SIZE as u64)), (pointer, 8)]
     });
     Spy::new(vcpu, allowed.unwrap_or_default())
 }

@@ -10,7 +10,7 @@ use perf_event_open_sys::bindings::*;
 
 use super::ibs::Errata;
 use crate::spec::event::{BranchClass, Event, EventKind, Selector};
-use crate::spec::ibs::OP_CTL_COUNT_OPS;
+use crate::spec::ibs::IbsOpCtl;
 use crate::spec::identity::Identity;
 
 const PMUS: &str = "/sys/bus/event_source/devices";
@@ -132,7 +132,8 @@ impl Samplers {
                 order(self.ibs?, 0, IBS_PERIOD)
             }
             (Sampler::Ibs, IbsOp { .. } | Loads | LoadLatency | Stores | StoreSampling) => {
-                order(self.ibs?, OP_CTL_COUNT_OPS, IBS_PERIOD)
+                let config = IbsOpCtl::new().with_count_ops(true);
+                order(self.ibs?, config.into(), IBS_PERIOD)
             }
             (Sampler::Pebs, Instructions) => generic(PERF_COUNT_HW_INSTRUCTIONS, CYCLES_PERIOD),
             (Sampler::Pebs, Branches(BranchClass::All)) => {
