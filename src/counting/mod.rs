@@ -6,6 +6,8 @@
 //! guest with a signal when a counter overflows. `exact` follows every instruction, and so stops
 //! the vCPU at the very one.
 
+#![forbid(unsafe_code)]
+
 pub(crate) mod clock;
 mod driver;
 pub(crate) mod exact;

@@ -2,11 +2,16 @@
 
 //! Every system call but KVM's.
 
+mod clock;
+mod cpu;
+mod mapping;
 mod perf_event;
 pub(crate) mod record;
 mod ring;
 mod timer;
 
+pub(crate) use clock::thread_time;
+pub(crate) use cpu::cpuid;
 pub(crate) use perf_event::PerfEvent;
 pub(crate) use ring::RingBuffer;
 pub(crate) use timer::{Kick, Timer};

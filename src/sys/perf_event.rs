@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 use perf_event_open_sys::{bindings, perf_event_open};
+use zerocopy::IntoBytes;
 
 use super::timer::Kick;
 
@@ -67,9 +68,7 @@ impl PerfEvent {
     /// Fills `words` as the event's `read_format` says. A pinned event that has lost its counter
     /// gives [`io::ErrorKind::UnexpectedEof`].
     pub(crate) fn read(&self, words: &mut [u64]) -> io::Result<()> {
-        // SAFETY: the bytes are those of `words`, and any bytes make valid integers.
-        let (_, bytes, _) = unsafe { words.align_to_mut::<u8>() };
-        (&self.0).read_exact(bytes)
+        (&self.0).read_exact(words.as_mut_bytes())
     }
 
     /// Starts a new period now.

@@ -4,7 +4,10 @@
 
 #![forbid(unsafe_code)]
 
-use perf_event_open_sys::bindings::{PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES};
+use perf_event_open_sys::bindings::{
+    PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES, perf_event_header,
+};
+use zerocopy::FromBytes;
 
 /// Bytes that are read from the front. `None` means that they ran out.
 #[derive(Clone, Copy)]
@@ -38,24 +41,22 @@ impl<'a> Cursor<'a> {
 }
 
 /// The start of every record.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes)]
+#[repr(C)]
 pub(crate) struct Header {
     pub(crate) kind: u32,
     pub(crate) misc: u16,
     /// Of the whole record.
-    pub(crate) size: usize,
+    pub(crate) size: u16,
 }
 
+const _: () = assert!(Header::SIZE == size_of::<perf_event_header>());
+
 impl Header {
-    pub(crate) const SIZE: usize = 8;
+    pub(crate) const SIZE: usize = size_of::<Self>();
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        let word = Cursor(bytes).u64()?;
-        Some(Self {
-            kind: word as u32,
-            misc: (word >> 32) as u16,
-            size: (word >> 48) as usize,
-        })
+        Some(Self::read_from_prefix(bytes).ok()?.0)
     }
 }
 
@@ -70,7 +71,7 @@ impl<'a> Record<'a> {
     /// The record at the start of `bytes`.
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let header = Header::parse(bytes)?;
-        let body = bytes.get(Header::SIZE..header.size)?;
+        let body = bytes.get(Header::SIZE..header.size.into())?;
         Some(Self { header, body })
     }
 

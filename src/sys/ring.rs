@@ -2,98 +2,80 @@
 
 //! The reading end of an event's ring buffer (perf_event_open(2), "MMAP layout").
 
-use std::mem::offset_of;
+use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{io, ptr};
 
-use perf_event_open_sys::bindings::perf_event_mmap_page;
+use perf_event_open_sys::bindings::PERF_RECORD_THROTTLE;
 
+use super::cpu::rdpmc;
+use super::mapping::Mapping;
 use super::record::{Header, Record};
-use crate::spec::x86::PAGE_SIZE;
 
-/// The page of control words that precedes the records.
-const CONTROL: usize = PAGE_SIZE as usize;
-const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
-const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
-
-/// A mapped ring. The kernel never overwrites what has not been read: it counts a loss instead.
+/// A mapped ring.
 #[derive(Debug)]
 pub(crate) struct RingBuffer {
-    base: *mut u8,
-    /// The bytes that hold records. A power of two.
-    capacity: usize,
+    mapping: Mapping,
     /// The current record, in one piece.
     copy: Vec<u8>,
 }
 
-// SAFETY: the mapping belongs to the process, and only its one owner reads it.
-unsafe impl Send for RingBuffer {}
-
 impl RingBuffer {
-    /// Gives `event` a ring of at least `pages` pages.
+    /// Gives `event` a ring of at least `pages` pages. When it is full the kernel counts a loss.
     pub(crate) fn map(event: &impl AsRawFd, pages: usize) -> io::Result<Self> {
-        let capacity = pages.next_power_of_two() * CONTROL;
-        let (len, fd) = (CONTROL + capacity, event.as_raw_fd());
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: this makes a new mapping, at an address that the kernel chooses.
-        let base = unsafe { libc::mmap(ptr::null_mut(), len, protection, libc::MAP_SHARED, fd, 0) };
-        if base == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self {
-            base: base.cast(),
-            capacity,
+        Mapping::new(event, pages, true).map(Self::new)
+    }
+
+    /// Gives `event` a ring of one page. When it is full the kernel overwrites the oldest record.
+    pub(crate) fn map_overwriting(event: &impl AsRawFd) -> io::Result<Self> {
+        Mapping::new(event, 1, false).map(Self::new)
+    }
+
+    fn new(mapping: Mapping) -> Self {
+        Self {
+            mapping,
             copy: Vec::new(),
-        })
-    }
-
-    fn control(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both offsets name aligned words of the control page, which lives as long as
-        // `self`, and the kernel accesses each of them whole.
-        unsafe { AtomicU64::from_ptr(self.base.add(offset).cast()) }
-    }
-
-    /// Copies `len` unread bytes from `position`.
-    fn fetch(&mut self, position: u64, len: usize) {
-        let start = position as usize % self.capacity;
-        let first = len.min(self.capacity - start);
-        self.copy.clear();
-        for (start, len) in [(start, first), (0, (len - first).min(start))] {
-            // SAFETY: both parts lie within `capacity`, and between the tail and the head, where
-            // the kernel writes nothing.
-            let part = unsafe { std::slice::from_raw_parts(self.base.add(CONTROL + start), len) };
-            self.copy.extend_from_slice(part);
         }
+    }
+
+    fn fetch(&mut self, position: u64, len: usize) -> &[u8] {
+        self.copy.resize(len, 0);
+        self.mapping.copy(position, &mut self.copy);
+        &self.copy
     }
 
     /// Hands `visit` each record that was complete when the call began, oldest first.
     ///
-    /// Returns whether they were well formed. Whatever follows a malformed one is discarded.
+    /// Returns whether they were well formed. Whatever follows a malformed one is discarded. So is
+    /// everything once a record was overwritten, as there is no telling where the next one starts.
     pub(crate) fn drain(&mut self, mut visit: impl FnMut(Record)) -> bool {
-        let head = self.control(HEAD).load(Ordering::Acquire);
-        let mut tail = self.control(TAIL).load(Ordering::Relaxed);
+        let head = self.mapping.head();
+        let mut tail = self.mapping.tail();
         while let Some(unread) = Some(head.wrapping_sub(tail) as usize)
-            .filter(|unread| (Header::SIZE..=self.capacity).contains(unread))
+            .filter(|unread| (Header::SIZE..=self.mapping.capacity).contains(unread))
         {
-            self.fetch(tail, Header::SIZE);
-            let size = Header::parse(&self.copy).map_or(0, |header| header.size);
-            self.fetch(tail, size.min(unread));
-            let Some(record) = Record::parse(&self.copy) else {
+            let header = Header::parse(self.fetch(tail, Header::SIZE));
+            let size = header.map_or(0, |header| header.size);
+            let Some(record) = Record::parse(self.fetch(tail, unread.min(size.into()))) else {
                 break;
             };
             visit(record);
-            tail = tail.wrapping_add(size as u64);
+            tail = tail.wrapping_add(size.into());
         }
-        self.control(TAIL).store(head, Ordering::Release);
+        self.mapping.set_tail(head);
         tail == head
     }
-}
 
-impl Drop for RingBuffer {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and nothing refers to it any more.
-        unsafe { libc::munmap(self.base.cast(), CONTROL + self.capacity) };
+    /// Drains the ring, and returns how often it says that the kernel has throttled the event.
+    pub(crate) fn take_throttles(&mut self) -> u64 {
+        let mut throttles = 0;
+        self.drain(|record| throttles += u64::from(record.header.kind == PERF_RECORD_THROTTLE));
+        throttles
+    }
+
+    /// The event's count without a system call, if the kernel allows that. Only the thread that
+    /// the event follows gets a true answer.
+    pub(crate) fn count(&self) -> Option<u64> {
+        self.mapping.count(rdpmc)
     }
 }
 

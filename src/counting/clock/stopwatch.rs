@@ -4,6 +4,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::sys::thread_time;
+
 /// A run this much longer than a bare trap may include a halt or a preemption.
 const LONG_RUN: Duration = Duration::from_micros(200);
 
@@ -54,14 +56,6 @@ impl Stopwatch {
         }
         run.as_nanos() as u64
     }
-}
-
-fn thread_time() -> Duration {
-    // SAFETY: `timespec` is plain data, for which zero is valid.
-    let mut time: libc::timespec = unsafe { std::mem::zeroed() };
-    // SAFETY: the pointer is to a live value. Every Linux has this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[cfg(test)]

@@ -7,10 +7,8 @@ use std::thread::{self, ThreadId};
 
 use super::encode::HostEvent;
 use super::machine::Machine;
-use super::page::{Page, rdpmc};
 use crate::device::Topdown;
-use crate::sys::Kick;
-use crate::sys::PerfEvent;
+use crate::sys::{Kick, PerfEvent, RingBuffer};
 
 /// The host thread that a counter follows.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +46,7 @@ pub(crate) trait HostCounter: Send + Sized {
 /// The event on one PMU.
 struct Part {
     /// Missing for a group, and beyond the limit on locked memory.
-    page: Option<Page>,
+    ring: Option<RingBuffer>,
     members: Vec<PerfEvent>,
     leader: PerfEvent,
 }
@@ -65,13 +63,13 @@ impl Part {
         let leader = PerfEvent::open(event.leader(pmu), thread, None)?;
         let member = |attr| PerfEvent::open(attr, thread, Some(&leader));
         let members: Vec<_> = event.members(pmu).map(member).collect::<Result<_, _>>()?;
-        let mut page = None;
+        let mut ring = None;
         if let Some(kick) = kick.filter(|_| members.is_empty()) {
             leader.kick_on_overflow(kick)?;
-            page = Page::map(&leader).ok();
+            ring = RingBuffer::map_overwriting(&leader).ok();
         }
         Ok(Self {
-            page,
+            ring,
             members,
             leader,
         })
@@ -79,14 +77,14 @@ impl Part {
 
     /// Adds this part's counts to `sum`.
     fn add_to(&self, sum: &mut Topdown, own_thread: bool) -> Option<()> {
-        let page = self.page.as_ref().filter(|_| own_thread);
+        let ring = self.ring.as_ref().filter(|_| own_thread);
         // A group's counts follow their number.
         let mut words = [0; 10];
         if !self.members.is_empty() {
             self.leader
                 .read(&mut words[..2 + self.members.len()])
                 .ok()?;
-        } else if let Some(count) = page.and_then(|page| page.count(rdpmc)) {
+        } else if let Some(count) = ring.and_then(RingBuffer::count) {
             words[1] = count;
         } else {
             self.leader.read(&mut words[1..2]).ok()?;
@@ -125,7 +123,7 @@ impl HostCounter for PerfCounter {
     }
 
     fn take_throttles(&mut self) -> u64 {
-        let pages = self.parts.iter_mut().filter_map(|part| part.page.as_mut());
-        pages.map(Page::take_throttles).sum()
+        let rings = self.parts.iter_mut().filter_map(|part| part.ring.as_mut());
+        rings.map(RingBuffer::take_throttles).sum()
     }
 }

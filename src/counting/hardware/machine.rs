@@ -2,7 +2,6 @@
 
 //! What kind of processor the host has, and how its kernel names the core PMUs.
 
-use std::arch::x86_64::__cpuid;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -12,6 +11,7 @@ use perf_event_open_sys::bindings::PERF_TYPE_RAW;
 use crate::device::{CpuidLeaf, identity_of};
 use crate::spec::generation::Generation;
 use crate::spec::identity::{Identity, Vendor};
+use crate::sys;
 
 /// The host's processor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,9 +80,7 @@ fn read(file: &Path) -> io::Result<String> {
 }
 
 fn cpuid(function: u32) -> CpuidLeaf {
-    // SAFETY: every x86-64 processor has CPUID, with these leaves.
-    #[allow(unused_unsafe, reason = "the function is safe from Rust 1.94 on")]
-    let leaf = unsafe { __cpuid(function) };
+    let leaf = sys::cpuid(function);
     CpuidLeaf {
         function,
         eax: leaf.eax,

@@ -10,7 +10,6 @@ mod counter;
 mod encode;
 mod fault;
 mod machine;
-mod page;
 mod policy;
 mod pool;
 mod probe;

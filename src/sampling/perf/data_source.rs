@@ -2,8 +2,6 @@
 
 //! Decodes `perf_mem_data_src` (perf_event_open(2), `PERF_SAMPLE_DATA_SRC`).
 
-#![forbid(unsafe_code)]
-
 use perf_event_open_sys::bindings::*;
 
 use crate::sample::{Level, MemoryAccess, MemoryOp, Snoop, Tlb};

@@ -2,8 +2,6 @@
 
 //! Reads a `perf.data` file (perf's `Documentation/perf.data-file-format.txt`).
 
-#![forbid(unsafe_code)]
-
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -226,7 +224,7 @@ impl PerfData {
         while !rest.0.is_empty() {
             let offset = (self.records.end - rest.0.len()) as u32;
             let record = Record::parse(rest.0).ok_or(BAD_SIZE)?;
-            rest.bytes(record.header.size as u64);
+            rest.bytes(record.header.size.into());
             if record.header.kind == RECORD_AUXTRACE {
                 let trace = Cursor(record.body).u64();
                 trace.and_then(|len| rest.bytes(len)).ok_or(BAD_SIZE)?;

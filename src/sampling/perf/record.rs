@@ -4,8 +4,6 @@
 //!
 //! Every function takes any bytes, and neither panics nor allocates.
 
-#![forbid(unsafe_code)]
-
 use perf_event_open_sys::bindings::*;
 
 use super::data_source;

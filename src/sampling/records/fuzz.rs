@@ -160,7 +160,7 @@ pub fn ring(data: &[u8]) -> u64 {
             (record.body, record.lost()),
             (expected.body, expected.lost())
         );
-        rest.drain(..record.header.size);
+        rest.drain(..usize::from(record.header.size));
         count += 1;
     });
     assert!(Record::parse(&rest).is_none());

@@ -2,6 +2,8 @@
 
 //! The running kernel's own ring, filled by page faults at known addresses.
 
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use perf_event_open_sys::bindings::*;
@@ -12,6 +14,8 @@ use crate::sampling::perf::record::Layout;
 use crate::sys::PerfEvent;
 use crate::testing::skipped::skipped;
 use crate::testing::tracee::Tracee;
+
+const PAGE: usize = 4096;
 
 /// A ring of one page, and fresh pages to touch.
 struct Faults {
@@ -49,7 +53,7 @@ impl Faults {
         let event = PerfEvent::open(attr, 0, None)
             .inspect_err(|error| skipped(format!("perf_event_open gives: {error}")))
             .ok()?;
-        let memory = MmapRegion::new(pages * CONTROL).unwrap();
+        let memory = MmapRegion::new(pages * PAGE).unwrap();
         // A page must fault exactly once, also if another test forks just after it has.
         for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTFORK] {
             // SAFETY: the range is all of `memory`, and the advice leaves its contents alone.
@@ -69,7 +73,7 @@ impl Faults {
         self.event.set_enabled(true).unwrap();
         for page in self.touched..self.touched + pages {
             let memory = self.memory.as_volatile_slice();
-            memory.write_obj(1u8, page * CONTROL).unwrap();
+            memory.write_obj(1u8, page * PAGE).unwrap();
         }
         self.event.set_enabled(false).unwrap();
         self.touched += pages;
@@ -82,11 +86,14 @@ impl Faults {
             let Some(host) = self.layout.parse(record) else {
                 return assert_eq!(record.header.kind, PERF_RECORD_LOST);
             };
-            assert_eq!((record.header.size, host.in_guest), (SAMPLE_SIZE, false));
+            assert_eq!(
+                (record.header.size.into(), host.in_guest),
+                (SAMPLE_SIZE, false)
+            );
             let address = host.sample.memory.unwrap().address.unwrap() as usize;
             let offset = address.wrapping_sub(base);
             if offset < self.memory.size() {
-                seen.pages.push(offset / CONTROL);
+                seen.pages.push(offset / PAGE);
             } else {
                 seen.others += 1;
             }
@@ -106,7 +113,7 @@ fn every_record_survives_wrap_around() {
     }
     assert_eq!(seen.pages, Vec::from_iter(0..1000));
     assert_eq!(seen.lost, 0);
-    assert!(faults.ring.control(HEAD).load(Ordering::Relaxed) > 9 * CONTROL as u64);
+    assert!(faults.ring.mapping.head() > 9 * PAGE as u64);
 }
 
 #[test]
@@ -118,7 +125,7 @@ fn a_full_ring_reports_its_loss_and_goes_on() {
     faults.touch(500);
     faults.drain(&mut seen);
     let kept = seen.pages.len();
-    assert!((50..=CONTROL / SAMPLE_SIZE).contains(&kept), "{kept}");
+    assert!((50..=PAGE / SAMPLE_SIZE).contains(&kept), "{kept}");
     faults.touch(10);
     faults.drain(&mut seen);
     assert_eq!(seen.pages, Vec::from_iter((0..kept).chain(500..510)));
@@ -145,22 +152,26 @@ fn a_fork_doubles_no_record() {
 fn a_malformed_ring_is_emptied() {
     let mut rng = fastrand::Rng::with_seed(1);
     let file = vmm_sys_util::tempfile::TempFile::new().unwrap().into_file();
-    file.set_len(2 * CONTROL as u64).unwrap();
+    file.set_len(2 * PAGE as u64).unwrap();
     let mut ring = RingBuffer::map(&file, 1).unwrap();
+    let store = |place: usize, word: u64| {
+        file.write_all_at(&word.to_le_bytes(), place as u64)
+            .unwrap()
+    };
     let mut outcomes = [0; 2];
     for _ in 0..2000 {
         let tail = rng.u64(..) & !7;
         let size = [0, 7, 16, rng.u64(..5000)][rng.usize(..4)];
         let unread = [size, rng.u64(..5000), rng.u64(..)][rng.usize(..3)];
-        let place = CONTROL + tail as usize % CONTROL;
-        ring.control(place).store(size << 48, Ordering::Relaxed);
+        let place = PAGE + tail as usize % PAGE;
+        store(place, size << 48);
         let head = tail.wrapping_add(unread);
-        ring.control(TAIL).store(tail, Ordering::Relaxed);
-        ring.control(HEAD).store(head, Ordering::Relaxed);
+        store(offset_of!(perf_event_mmap_page, data_tail), tail);
+        store(offset_of!(perf_event_mmap_page, data_head), head);
         let mut bytes = 0;
         let whole = ring.drain(|record| bytes += record.header.size as u64);
         assert!(bytes <= unread && whole == (bytes == unread));
-        assert_eq!(ring.control(TAIL).load(Ordering::Relaxed), head);
+        assert_eq!(ring.mapping.tail(), head);
         outcomes[usize::from(whole)] += 1;
     }
     assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");

@@ -111,8 +111,7 @@ fn rings_and_extra_msrs_reach_a_pinned_guest_only_event() {
             program.event.selector.extra = Some(extra);
             program.rings = Rings { kernel, user };
             let attr = machine(spr).translate(spr, &program).unwrap().leader(4);
-            // SAFETY: every field of the union is an integer.
-            let config1 = unsafe { attr.__bindgen_anon_3.config1 };
+            let config1 = attr.config1;
             assert_eq!((attr.type_, attr.config, config1), (4, bits, extra));
             assert_eq!(attr.exclude_kernel() == 0, kernel);
             assert_eq!(attr.exclude_user() == 0, user);
@@ -131,8 +130,7 @@ fn slots_lead_the_guests_metrics_and_none_of_them_samples() {
         let configs = [0x400].into_iter().chain((0x8000..).step_by(0x100));
         assert_eq!(group.len(), 1 + metrics);
         for (attr, config) in group.iter().zip(configs) {
-            // SAFETY: every field of the union is an integer.
-            let period = unsafe { attr.__bindgen_anon_1.sample_period };
+            let period = attr.sample_period;
             assert_eq!((attr.config, period, attr.exclude_host()), (config, 0, 1));
             assert_eq!(attr.pinned() == 1, config == 0x400);
         }
