@@ -45,9 +45,12 @@ fn fixed_counters_get_encodings_that_old_kernels_schedule_too() {
             0x300,
             [0x300, 0x300, 0x300, 0x300, 0x300, 0x300, NO, ZEN_4_REF],
         ),
-        (0x400, [NO, 0x400, 0x400, 0x400, NO, NO, NO, NO]),
+        // Ice Lake has too few top-down metrics for this guest.
+        (0x400, [NO, NO, 0x400, 0x400, NO, NO, NO, NO]),
     ];
     check(Model::Spr, false, &table);
+    let table = [(0x400, [NO, 0x400, 0x400, 0x400, NO, NO, NO, NO])];
+    check(Model::Icx, false, &table);
 }
 
 #[test]
