@@ -9,7 +9,6 @@ use serde_json::Value;
 
 use super::event::Selector;
 use super::models::Model;
-use crate::testing::skipped::skipped;
 
 const LISTS: [(Model, &str); 4] = [
     (Model::Icx, "icelakex_core.json"),
@@ -27,14 +26,10 @@ pub(super) fn number(event: &Value, field: &str) -> u64 {
     }
 }
 
-/// Every event of every list, or none where the lists are missing.
+/// Every event of every list.
 pub(super) fn events() -> Vec<(Model, Value, Selector)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/perfmon");
     let mut all = Vec::new();
-    if !folder.exists() {
-        skipped(format!("no event lists in {}", folder.display()));
-        return all;
-    }
     for (model, file) in LISTS {
         let list: Value = serde_json::from_slice(&fs::read(folder.join(file)).unwrap()).unwrap();
         let events = list["Events"].as_array().unwrap();

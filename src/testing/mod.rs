@@ -7,8 +7,6 @@ pub(crate) mod identities;
 pub(crate) mod input;
 pub(crate) mod machine;
 pub(crate) mod perf_data;
-#[cfg(test)]
-pub(crate) mod skipped;
 pub(crate) mod source;
 pub(crate) mod spy;
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use perf_event_open_sys::bindings::{
     PERF_RECORD_SAMPLE, PERF_SAMPLE_RAW, PERF_SAMPLE_REGS_INTR, perf_event_mmap_page,
@@ -26,6 +27,14 @@ use crate::testing::machine::{USER_CODE, machine, pointer};
 use crate::testing::perf_data;
 use crate::testing::spy::Spy;
 use crate::testing::vcpu::FakeVcpu;
+
+/// Nothing writes to it, so one serves every input.
+static GUEST: LazyLock<FakeVcpu> = LazyLock::new(|| {
+    let vcpu = machine();
+    // ret; jmp rax; 1: call rax; jnz 1b
+    vcpu.poke(USER_CODE, &[0xc3, 0xff, 0xe0, 0xff, 0xd0, 0x75, 0xfc]);
+    vcpu
+});
 
 /// Any word, but most likely an address in the guest's code.
 fn word(input: &mut Input) -> u64 {
@@ -115,13 +124,10 @@ pub fn recording(data: &[u8]) -> u64 {
     // Each has at least a header and an address.
     assert!((1..=bytes.len() / 16).contains(&replay.samples));
 
-    let vcpu = machine();
-    // ret; jmp rax; 1: call rax; jnz 1b
-    vcpu.poke(USER_CODE, &[0xc3, 0xff, 0xe0, 0xff, 0xd0, 0x75, 0xfc]);
     let (file, mut places) = (PerfData::parse(bytes).unwrap(), Vec::new());
     let scanned = file.scan(|place, host| {
         assert_eq!(file.sample(place).unwrap().sample, host.sample);
-        check_privacy(&host, &vcpu, Errata::of(0x19, host.time as u32 & 0xff));
+        check_privacy(&host, &GUEST, Errata::of(0x19, host.time as u32 & 0xff));
         places.push(place);
     });
     scanned.unwrap();

@@ -37,6 +37,7 @@ fn kind_by_name(model: Model, name: &str) -> EventKind {
 }
 
 #[test]
+#[cfg_attr(not(perfmon_lists), ignore = "needs ../shared/data/perfmon")]
 fn kinds_agree_with_intels_lists() {
     let mut wrong = Vec::new();
     for (model, event, selector) in perfmon::events() {

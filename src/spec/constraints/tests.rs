@@ -20,6 +20,7 @@ fn counter_set(text: &str) -> u64 {
 const ALSO_FIXED: [(&str, u8); 2] = [("INST_RETIRED.ANY_P", 0), ("CPU_CLK_UNHALTED.THREAD_P", 1)];
 
 #[test]
+#[cfg_attr(not(perfmon_lists), ignore = "needs ../shared/data/perfmon")]
 fn the_tables_agree_with_every_event_in_intels_lists() {
     let mut wrong = Vec::new();
     for (model, event, selector) in perfmon::events() {

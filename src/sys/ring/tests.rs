@@ -12,7 +12,6 @@ use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 use super::*;
 use crate::sampling::perf::record::Layout;
 use crate::sys::PerfEvent;
-use crate::testing::skipped::skipped;
 use crate::testing::tracee::Tracee;
 
 const PAGE: usize = 4096;
@@ -39,7 +38,7 @@ struct Seen {
 const SAMPLE_SIZE: usize = 40;
 
 impl Faults {
-    fn new(pages: usize) -> Option<Self> {
+    fn new(pages: usize) -> Self {
         let mut attr = perf_event_attr {
             type_: PERF_TYPE_SOFTWARE,
             config: PERF_COUNT_SW_PAGE_FAULTS.into(),
@@ -51,8 +50,7 @@ impl Faults {
         attr.set_disabled(1);
         attr.set_exclude_kernel(1);
         let event = PerfEvent::open(attr, 0, None)
-            .inspect_err(|error| skipped(format!("perf_event_open gives: {error}")))
-            .ok()?;
+            .expect("this test needs perf_event_open: set kernel.perf_event_paranoid to 2 or less");
         let memory = MmapRegion::new(pages * PAGE).unwrap();
         // A page must fault exactly once, also if another test forks just after it has.
         for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTFORK] {
@@ -60,13 +58,13 @@ impl Faults {
             let result = unsafe { libc::madvise(memory.as_ptr().cast(), memory.size(), advice) };
             assert!(result == 0 || advice == libc::MADV_NOHUGEPAGE);
         }
-        Some(Self {
+        Self {
             ring: RingBuffer::map(&event, 1).unwrap(),
             layout: Layout::of(&attr),
             event,
             memory,
             touched: 0,
-        })
+        }
     }
 
     fn touch(&mut self, pages: usize) {
@@ -103,9 +101,7 @@ impl Faults {
 
 #[test]
 fn every_record_survives_wrap_around() {
-    let Some(mut faults) = Faults::new(1000) else {
-        return;
-    };
+    let mut faults = Faults::new(1000);
     let mut seen = Seen::default();
     for _ in 0..25 {
         faults.touch(40);
@@ -118,9 +114,7 @@ fn every_record_survives_wrap_around() {
 
 #[test]
 fn a_full_ring_reports_its_loss_and_goes_on() {
-    let Some(mut faults) = Faults::new(510) else {
-        return;
-    };
+    let mut faults = Faults::new(510);
     let mut seen = Seen::default();
     faults.touch(500);
     faults.drain(&mut seen);

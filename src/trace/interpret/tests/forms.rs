@@ -20,7 +20,6 @@ use super::super::vector::Vector;
 use crate::guest::{Access, Physical, Vcpu};
 use crate::sample::{Registers, Ring};
 use crate::spec::x86::{RCX, RFLAGS_DF, RFLAGS_IF};
-use crate::testing::skipped::skipped;
 use crate::testing::tracee::Tracee;
 use crate::trace::predict::{Prediction, Predictor};
 
@@ -301,7 +300,7 @@ impl Bench {
 
 fn check_all(seed: u64) {
     if !is_x86_feature_detected!("avx2") || !is_x86_feature_detected!("lzcnt") {
-        return skipped("this CPU lacks AVX2 or LZCNT");
+        panic!("this CPU lacks AVX2 or LZCNT");
     }
     let mut tracee = Tracee::spawn(&mut Command::new("true")).unwrap();
     tracee.map(CODE, libc::PROT_READ | libc::PROT_EXEC);

@@ -12,7 +12,6 @@ use iced_x86::Mnemonic;
 
 use super::super::Interpreter;
 use crate::guest::Vcpu;
-use crate::testing::skipped::skipped;
 use crate::testing::tracee::Tracee;
 use crate::trace::decode;
 use crate::trace::predict::{Prediction, Predictor};
@@ -65,7 +64,7 @@ fn compare(arguments: &[&str]) {
     let spawn = || Tracee::spawn(Command::new(command.get_program()).args(command.get_args()));
     let mut tracee = match spawn() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return skipped("no busybox on PATH or in VM_PMU_BUSYBOX");
+            panic!("no busybox on PATH or in VM_PMU_BUSYBOX");
         }
         tracee => tracee.unwrap(),
     };
