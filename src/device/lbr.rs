@@ -15,7 +15,7 @@ pub(super) type Entry = [u64; 3];
 
 /// Each kind's bit in IA32_LBR_CTL and in MSR_LBR_SELECT, and its number in IA32_LBR_x_INFO.
 #[rustfmt::skip]
-const KINDS: [(BranchKind, u64, u64, u8); 7] = [
+pub(super) const KINDS: [(BranchKind, u64, u64, u8); 7] = [
     (BranchKind::Conditional,  LBR_CTL_COND,          LBR_SELECT_JCC,           0),
     (BranchKind::IndirectJump, LBR_CTL_NEAR_IND_JMP,  LBR_SELECT_NEAR_IND_JMP,  1),
     (BranchKind::DirectJump,   LBR_CTL_NEAR_REL_JMP,  LBR_SELECT_NEAR_REL_JMP,  2),

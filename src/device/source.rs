@@ -23,7 +23,7 @@ pub(crate) struct Topdown {
     pub(crate) metrics: [u64; 8],
 }
 
-/// A supplier of counts.
+/// Where counts come from.
 ///
 /// A source's counters run free. The guest's global enable only moves the device's offsets, and
 /// tells the source whether to wake the vCPU.

@@ -13,7 +13,8 @@ use crate::device::Features;
 use crate::sample::{Branch, Level, MemoryOp, Ring, Sample};
 use crate::sampling::Provider;
 use crate::sampling::records::{
-    Channel, Fields, Live, Order, Replay, Replaying, Sampler, Samplers, Trust,
+    EventSpec, Fields, HostRecords, HostSampler, HostSamplers, ProvenSamplers, Replay, Replaying,
+    SamplingEvent,
 };
 use crate::spec::event::{Event, EventKind, Selector};
 use crate::stats::Stats;
@@ -46,7 +47,7 @@ const SLOW: u32 = 2000;
 /// What the host's samplers make of a guest.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Findings {
-    trust: Trust,
+    trust: ProvenSamplers,
     /// One line for each sampler.
     notes: Vec<String>,
 }
@@ -59,9 +60,9 @@ impl Findings {
                 ..Self::default()
             });
         };
-        let samplers = Samplers::find(pmu.machine.identity);
+        let samplers = HostSamplers::find(pmu.machine.identity);
         let (mut proven, mut notes) = (Vec::new(), Vec::new());
-        for sampler in Sampler::ALL {
+        for sampler in HostSampler::ALL {
             notes.push(match examine(kvm, &samplers, sampler)? {
                 Ok(fields) => {
                     proven.push((sampler, fields));
@@ -70,7 +71,7 @@ impl Findings {
                 Err(reason) => format!("the host's {sampler} is not used: {reason}"),
             });
         }
-        let trust = Trust { samplers, proven };
+        let trust = ProvenSamplers { samplers, proven };
         Ok(Self { trust, notes })
     }
 
@@ -93,7 +94,7 @@ impl Findings {
             }
             (Supply::Live(trust), self.notes.clone())
         } else {
-            (Supply::Live(Trust::default()), Vec::new())
+            (Supply::Live(ProvenSamplers::default()), Vec::new())
         })
     }
 }
@@ -115,7 +116,7 @@ impl Config {
 
 /// Where a VM's records come from.
 pub(super) enum Supply {
-    Live(Trust),
+    Live(ProvenSamplers),
     Replay(Replay),
 }
 
@@ -141,7 +142,7 @@ impl Supply {
     pub(super) fn provider(&self, kick: Kick, warnings: Warnings) -> Option<Box<dyn Provider>> {
         Some(match self {
             Self::Live(trust) if trust.proven.is_empty() => return None,
-            Self::Live(trust) => Box::new(Live::new(trust.clone(), kick, warnings)),
+            Self::Live(trust) => Box::new(HostRecords::new(trust.clone(), kick, warnings)),
             Self::Replay(replay) => Box::new(Replaying::new(replay.clone(), warnings)),
         })
     }
@@ -149,23 +150,23 @@ impl Supply {
 
 fn examine(
     kvm: &Kvm,
-    samplers: &Samplers,
-    sampler: Sampler,
+    samplers: &HostSamplers,
+    sampler: HostSampler,
 ) -> Result<Result<Fields, String>, Error> {
     let loads = Event {
         kind: EventKind::Loads,
         selector: Selector::default(),
     };
-    let Some(plain) = samplers.order(sampler, &loads) else {
+    let Some(plain) = samplers.spec_for(sampler, &loads) else {
         return Ok(Err("there is none".into()));
     };
     let open = |branches| {
-        let mut order: Order = plain;
-        (order.registers, order.branches) = (sampler == Sampler::Pebs, branches);
-        Channel::open(samplers, order, RING_PAGES)
+        let mut order: EventSpec = plain;
+        (order.registers, order.branches) = (sampler == HostSampler::Pebs, branches);
+        SamplingEvent::open(samplers, order, RING_PAGES)
     };
     let opened = match sampler {
-        Sampler::Pebs => open(true).or_else(|_| open(false)),
+        HostSampler::Pebs => open(true).or_else(|_| open(false)),
         _ => open(plain.branches),
     };
     let mut channel = match opened {
@@ -207,7 +208,7 @@ fn is_the_loop(stack: &[Branch]) -> bool {
 
 /// The fields that `samples` of [`PROGRAM`] have right. `unmarked` more were not a guest's.
 fn judge(
-    sampler: Sampler,
+    sampler: HostSampler,
     mut samples: Vec<Sample>,
     unmarked: u64,
 ) -> Result<Fields, &'static str> {
@@ -225,13 +226,13 @@ fn judge(
     };
     let program = CODE..=CODE + PROGRAM.len() as u64;
     let precise = mostly(accesses().map(|(ip, access)| ip == expected(access.op).0));
-    if samples.iter().any(|s| !program.contains(&s.ip)) || sampler != Sampler::Lbr && !precise {
+    if samples.iter().any(|s| !program.contains(&s.ip)) || sampler != HostSampler::Lbr && !precise {
         return Err("it gets a guest's instruction addresses wrong");
     }
 
     let stacks = || (samples.iter()).filter_map(|s| Some(s.branches.as_ref()?.youngest_first()));
     let branches = mostly(stacks().map(is_the_loop));
-    if sampler == Sampler::Lbr && !branches {
+    if sampler == HostSampler::Lbr && !branches {
         return Err("it gets a guest's branches wrong");
     }
     let address = mostly(accesses().map(|(_, a)| a.address == Some(expected(a.op).1)));

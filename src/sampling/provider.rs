@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What supplies samples.
+//! Where samples come from.
 
 use std::time::Instant;
 

@@ -36,12 +36,12 @@ use crate::sys::{Kick, Timer};
 
 /// A counter that is further than this from its overflow only counts. The adapter's own kicks come
 /// long before it gets there.
-const FAR: u64 = 1 << 40;
+const LONG_PERIOD: u64 = 1 << 40;
 /// A period so short that the host must not be left to repeat it.
-const SHORT: u64 = 100_000;
+const SHORT_PERIOD: u64 = 100_000;
 /// The least and the most time from a kick that served nothing to the next.
-const LEAST_PATIENCE: Duration = Duration::from_micros(50);
-const MOST_PATIENCE: Duration = Duration::from_millis(4);
+const LEAST_BACKOFF: Duration = Duration::from_micros(50);
+const MOST_BACKOFF: Duration = Duration::from_millis(4);
 /// The time between looks at slots that the guest samples, as their host event cannot kick.
 const POLL: Duration = Duration::from_millis(1);
 /// The time between requests for an event that the host has not given.
@@ -70,7 +70,7 @@ pub(crate) struct Hardware<C = PerfCounter> {
     now: Instant,
     /// No overflow is to be served before this.
     not_before: Instant,
-    patience: Duration,
+    backoff: Duration,
     /// The periods and the timer have to be worked out again.
     stale: bool,
     /// A kick has come since they last were.
@@ -97,7 +97,7 @@ impl<C: HostCounter> Hardware<C> {
             timer_at: None,
             now,
             not_before: now,
-            patience: LEAST_PATIENCE,
+            backoff: LEAST_BACKOFF,
             stale: false,
             kicked: false,
         })
@@ -159,20 +159,22 @@ impl<C: HostCounter> Hardware<C> {
     }
 
     /// Sets the period of `id`'s host event. Returns when the timer has to kick in its place.
-    fn pace(&mut self, id: CounterId, traced: bool) -> io::Result<Option<Instant>> {
+    fn set_period(&mut self, id: CounterId, traced: bool) -> io::Result<Option<Instant>> {
         let Some(left) = self.left(id) else {
             return Ok(None);
         };
         let event = self.counters[id.index()].event;
         let (period, timer) = match left {
             0 if traced => (None, None),
-            0 => (None, Some(self.not_before.max(self.now + LEAST_PATIENCE))),
-            FAR.. => (None, None),
+            0 => (None, Some(self.not_before.max(self.now + LEAST_BACKOFF))),
+            LONG_PERIOD.. => (None, None),
             _ if event.is_some_and(|event| event.metrics != 0) => (None, Some(self.now + POLL)),
-            ..SHORT if self.now < self.not_before => (Some(SHORT), Some(self.not_before)),
+            ..SHORT_PERIOD if self.now < self.not_before => {
+                (Some(SHORT_PERIOD), Some(self.not_before))
+            }
             _ => (Some(left), None),
         };
-        self.pool.pace(id, period)?;
+        self.pool.set_period(id, period)?;
         Ok(timer)
     }
 
@@ -218,21 +220,24 @@ impl<C: HostCounter> KickSource for Hardware<C> {
     fn entering(&mut self, now: Instant, traced: bool) -> io::Result<()> {
         self.now = now;
         // A kick that comes during a trace, or under a debugger, is not passed on to us.
-        let rang = self.timer_at.take_if(|at| *at <= now).is_some();
-        if !std::mem::take(&mut self.stale) && !rang && self.pool.shortest_period() >= SHORT {
+        let expired = self.timer_at.take_if(|at| *at <= now).is_some();
+        if !std::mem::take(&mut self.stale)
+            && !expired
+            && self.pool.shortest_period() >= SHORT_PERIOD
+        {
             return Ok(());
         }
         let mut wake = self.pool.next_closing().filter(|at| *at > now);
         for id in CounterId::all() {
             self.acquire(id);
-            let timer = self.pace(id, traced)?;
+            let timer = self.set_period(id, traced)?;
             let retry = self.counters[id.index()].retry;
             wake = [wake, timer, retry].into_iter().flatten().min();
         }
         // A counter that has stopped usually starts again soon, and then gets a new period anyway.
         let kicked = std::mem::take(&mut self.kicked);
         let running = |id: CounterId| self.counters[id.index()].target.is_some();
-        (self.pool).silence(if kicked { ENDLESS } else { SHORT }, running)?;
+        (self.pool).disarm(if kicked { ENDLESS } else { SHORT_PERIOD }, running)?;
         self.wake_by(wake)
     }
 
@@ -243,25 +248,25 @@ impl<C: HostCounter> KickSource for Hardware<C> {
 
     fn kicked(&mut self, _: Ring) -> bool {
         (self.stale, self.kicked) = (true, true);
-        self.pool.tidy(self.now);
+        self.pool.close_expired(self.now);
         // The adapter stops calling `entering` once the guest has closed its events.
         if let Err(error) = self.wake_by(self.pool.next_closing()) {
             self.report(Fault::Failed(error));
         }
         let due = CounterId::all().any(|id| self.left(id) == Some(0));
         if due {
-            self.not_before = self.not_before.max(self.now + LEAST_PATIENCE);
+            self.not_before = self.not_before.max(self.now + LEAST_BACKOFF);
         }
         due
     }
 
     fn defer(&mut self, wait: Duration) {
         // Without a wait, the vCPU was in the wrong place for a sample, and may stay there.
-        self.patience = match wait {
-            Duration::ZERO => (2 * self.patience).min(MOST_PATIENCE),
-            _ => LEAST_PATIENCE,
+        self.backoff = match wait {
+            Duration::ZERO => (2 * self.backoff).min(MOST_BACKOFF),
+            _ => LEAST_BACKOFF,
         };
-        (self.not_before, self.stale) = (self.now + wait.max(self.patience), true);
+        (self.not_before, self.stale) = (self.now + wait.max(self.backoff), true);
     }
 
     fn take_stats(&mut self) -> Stats {

@@ -76,7 +76,7 @@ impl<C: HostCounter> Entry<C> {
         Ok(())
     }
 
-    fn silence(&mut self) -> io::Result<()> {
+    fn disarm(&mut self) -> io::Result<()> {
         (self.alarm.take()).map_or(Ok(()), |_| self.counter.set_period(ENDLESS))
     }
 }
@@ -227,13 +227,13 @@ impl<C: HostCounter> Pool<C> {
     }
 
     /// Has `user`'s event kick once it has counted `period` more than its last totals, or never.
-    pub(super) fn pace(&mut self, user: CounterId, period: Option<u64>) -> io::Result<()> {
+    pub(super) fn set_period(&mut self, user: CounterId, period: Option<u64>) -> io::Result<()> {
         let Some(place) = self.place_of(user) else {
             return Ok(());
         };
         let entry = &mut self.entries[place];
         let Some(period) = period else {
-            return entry.silence();
+            return entry.disarm();
         };
         let count = entry.reading.slots.wrapping_add(period);
         if entry.alarm.is_none_or(|alarm| alarm.count != count) {
@@ -250,7 +250,7 @@ impl<C: HostCounter> Pool<C> {
     }
 
     /// Stops the kicks of events whose period is less than `below`, unless their user is `running`.
-    pub(super) fn silence(
+    pub(super) fn disarm(
         &mut self,
         below: u64,
         running: impl Fn(CounterId) -> bool,
@@ -259,11 +259,11 @@ impl<C: HostCounter> Pool<C> {
             entry.alarm.is_some_and(|alarm| alarm.period < below)
                 && !entry.user.is_some_and(&running)
         });
-        { idle }.try_for_each(Entry::silence)
+        { idle }.try_for_each(Entry::disarm)
     }
 
     /// Notes any throttling, and closes the events that have been parked too long.
-    pub(super) fn tidy(&mut self, now: Instant) {
+    pub(super) fn close_expired(&mut self, now: Instant) {
         for entry in &mut self.entries {
             for _ in 0..entry.counter.take_throttles() {
                 Fault::Throttled.report(&mut self.reports);
@@ -272,7 +272,7 @@ impl<C: HostCounter> Pool<C> {
         (self.entries).retain(|entry| entry.user.is_some() || now < entry.parked + PARKING_TIME);
     }
 
-    /// When [`tidy`](Self::tidy) will next have an event to close.
+    /// When [`close_expired`](Self::close_expired) will next have an event to close.
     pub(super) fn next_closing(&self) -> Option<Instant> {
         Some(self.entries[self.oldest(|_| true)?].parked + PARKING_TIME)
     }

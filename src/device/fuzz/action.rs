@@ -4,10 +4,11 @@
 
 use crate::device::Device;
 use crate::device::counters::MODULUS;
+use crate::device::lbr::KINDS;
 use crate::device::registers::{Control, Register};
 use crate::sample::{
-    Branch, BranchKind, CounterId, CounterSet, Level, MemoryAccess, MemoryOp, Registers, Ring,
-    Sample, Snoop, Tlb,
+    Branch, CounterId, CounterSet, Level, MemoryAccess, MemoryOp, Registers, Ring, Sample, Snoop,
+    Tlb,
 };
 use crate::spec::ibs::X2APIC_EXTENDED_LVT0;
 use crate::testing::input::Input;
@@ -110,22 +111,12 @@ fn setting(input: &mut Input, register: Register) -> u64 {
 }
 
 fn branch(input: &mut Input) -> Branch {
-    use BranchKind::*;
-    let kinds = [
-        Conditional,
-        IndirectJump,
-        DirectJump,
-        IndirectCall,
-        DirectCall,
-        Return,
-        Far,
-    ];
     let from = input.number();
     Branch {
         from,
         to: from.wrapping_add(input.number()),
         ring: input.choose(&[Ring::User, Ring::Kernel]),
-        kind: input.maybe(|input| input.choose(&kinds)),
+        kind: input.maybe(|input| input.choose(&KINDS).0),
         mispredicted: input.maybe(Input::bool),
         in_transaction: input.bool(),
         aborted: input.bool(),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Which fields a supply of records has.
+//! Which fields the records of a host or a file have.
 
 use crate::device::{Feature, Features};
 use crate::sample::{BranchFilter, BranchStack};

@@ -11,10 +11,10 @@ use perf_event_open_sys::bindings::{
 };
 use vmm_sys_util::tempfile::TempFile;
 
-use super::channel::interpret;
+use super::event::interpret;
 use super::filter::admit;
 use super::ibs::Errata;
-use super::{Replay, Sampler};
+use super::{HostSampler, Replay};
 use crate::guest::{Access, Vcpu};
 use crate::sample::Ring;
 use crate::sampling::perf::file::PerfData;
@@ -93,7 +93,7 @@ fn file(input: &mut Input) -> Vec<u8> {
 
 /// Checks that whatever a guest may get of `host` names only memory that its ring 3 reaches.
 fn check_privacy(host: &HostSample, vcpu: &FakeVcpu, errata: Errata) {
-    for sampler in Sampler::ALL {
+    for sampler in HostSampler::ALL {
         let sample = interpret(sampler, host.clone(), errata);
         let Some(sample) = sample.and_then(|s| admit(s, &Spy::new(vcpu, Vec::new()))) else {
             continue;

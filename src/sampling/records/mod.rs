@@ -4,21 +4,21 @@
 //!
 //! A sample comes whole from one record, or whole from the tracer.
 
-mod channel;
+mod event;
 mod fields;
 mod filter;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod host;
 mod ibs;
-mod live;
 mod replay;
 mod samplers;
 
-pub(crate) use channel::Channel;
+pub(crate) use event::SamplingEvent;
 pub(crate) use fields::Fields;
-pub(crate) use live::{Live, Trust};
+pub(crate) use host::{HostRecords, ProvenSamplers};
 pub(crate) use replay::{Replay, Replaying};
-pub(crate) use samplers::{Order, Sampler, Samplers};
+pub(crate) use samplers::{EventSpec, HostSampler, HostSamplers};
 
 #[cfg(test)]
 mod tests;

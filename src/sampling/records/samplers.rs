@@ -26,18 +26,18 @@ const LOWEST_THRESHOLD: u64 = 3;
 
 /// A part of the host's PMU that writes records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sampler {
+pub(crate) enum HostSampler {
     Ibs,
     Pebs,
     /// The branch stack of an event that is not precise.
     Lbr,
 }
 
-impl Sampler {
+impl HostSampler {
     pub(crate) const ALL: [Self; 3] = [Self::Ibs, Self::Pebs, Self::Lbr];
 }
 
-impl fmt::Display for Sampler {
+impl fmt::Display for HostSampler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Ibs => "IBS",
@@ -49,8 +49,8 @@ impl fmt::Display for Sampler {
 
 /// All that tells one sampling event of the host's from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Order {
-    pub(crate) sampler: Sampler,
+pub(crate) struct EventSpec {
+    pub(crate) sampler: HostSampler,
     pub(super) pmu: u32,
     pub(super) config: u64,
     pub(super) period: u64,
@@ -64,7 +64,7 @@ pub(crate) struct Order {
 
 /// What the host's kernel says of its samplers.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Samplers {
+pub(crate) struct HostSamplers {
     pub(super) errata: Errata,
     /// Whether the guest's event codes mean the same to the host.
     pub(crate) native: bool,
@@ -85,7 +85,7 @@ fn encoding(terms: &str) -> Option<u64> {
     Some(term("event=0x")? | term("umask=0x")? << 8)
 }
 
-impl Samplers {
+impl HostSamplers {
     pub(crate) fn find(host: Identity) -> Self {
         // Reading a whole file would add `lseek` to the embedder's seccomp filter.
         let read = |path: &str| {
@@ -103,9 +103,9 @@ impl Samplers {
     }
 
     /// The host event whose records could answer an overflow of `event`.
-    pub(crate) fn order(&self, sampler: Sampler, event: &Event) -> Option<Order> {
+    pub(crate) fn spec_for(&self, sampler: HostSampler, event: &Event) -> Option<EventSpec> {
         use EventKind::*;
-        let order = |pmu, config, period| Order {
+        let spec = |pmu, config, period| EventSpec {
             sampler,
             pmu,
             config,
@@ -113,9 +113,9 @@ impl Samplers {
             threshold: 0,
             leader: None,
             registers: false,
-            branches: sampler == Sampler::Lbr,
+            branches: sampler == HostSampler::Lbr,
         };
-        let generic = |config: u32, period| order(PERF_TYPE_HARDWARE, config.into(), period);
+        let generic = |config: u32, period| spec(PERF_TYPE_HARDWARE, config.into(), period);
         let Selector { code, umask, .. } = event.selector;
         let plain = event.selector
             == Selector {
@@ -124,36 +124,36 @@ impl Samplers {
                 ..Selector::default()
             };
         Some(match (sampler, event.kind) {
-            (Sampler::Lbr, _) | (Sampler::Pebs, Cycles | RefCycles) => {
+            (HostSampler::Lbr, _) | (HostSampler::Pebs, Cycles | RefCycles) => {
                 generic(PERF_COUNT_HW_CPU_CYCLES, CYCLES_PERIOD)
             }
-            (Sampler::Ibs, Cycles | RefCycles) => order(self.ibs?, 0, IBS_PERIOD),
-            (Sampler::Ibs, IbsOp { counts_cycles }) if counts_cycles => {
-                order(self.ibs?, 0, IBS_PERIOD)
+            (HostSampler::Ibs, Cycles | RefCycles) => spec(self.ibs?, 0, IBS_PERIOD),
+            (HostSampler::Ibs, IbsOp { counts_cycles }) if counts_cycles => {
+                spec(self.ibs?, 0, IBS_PERIOD)
             }
-            (Sampler::Ibs, IbsOp { .. } | Loads | LoadLatency | Stores | StoreSampling) => {
+            (HostSampler::Ibs, IbsOp { .. } | Loads | LoadLatency | Stores | StoreSampling) => {
                 let config = IbsOpCtl::new().with_count_ops(true);
-                order(self.ibs?, config.into(), IBS_PERIOD)
+                spec(self.ibs?, config.into(), IBS_PERIOD)
             }
-            (Sampler::Pebs, Instructions) => generic(PERF_COUNT_HW_INSTRUCTIONS, CYCLES_PERIOD),
-            (Sampler::Pebs, Branches(BranchClass::All)) => {
+            (HostSampler::Pebs, Instructions) => generic(PERF_COUNT_HW_INSTRUCTIONS, CYCLES_PERIOD),
+            (HostSampler::Pebs, Branches(BranchClass::All)) => {
                 generic(PERF_COUNT_HW_BRANCH_INSTRUCTIONS, COMMON_PERIOD)
             }
-            (Sampler::Pebs, BranchMisses) => generic(PERF_COUNT_HW_BRANCH_MISSES, RARE_PERIOD),
-            (Sampler::Pebs, Stores | StoreSampling) => {
-                order(PERF_TYPE_RAW, self.stores?, COMMON_PERIOD)
+            (HostSampler::Pebs, BranchMisses) => generic(PERF_COUNT_HW_BRANCH_MISSES, RARE_PERIOD),
+            (HostSampler::Pebs, Stores | StoreSampling) => {
+                spec(PERF_TYPE_RAW, self.stores?, COMMON_PERIOD)
             }
-            (Sampler::Pebs, Loads | LoadLatency) => {
+            (HostSampler::Pebs, Loads | LoadLatency) => {
                 let threshold = event.selector.extra.filter(|_| event.kind == LoadLatency);
                 let threshold = threshold.unwrap_or(0);
-                Order {
+                EventSpec {
                     threshold: threshold.clamp(LOWEST_THRESHOLD, u16::MAX.into()),
                     leader: self.loads_leader,
-                    ..order(PERF_TYPE_RAW, self.loads?, RARE_PERIOD)
+                    ..spec(PERF_TYPE_RAW, self.loads?, RARE_PERIOD)
                 }
             }
             // Such an event overflows only if the policy has let the host count it.
-            (Sampler::Pebs, Other | Branches(_)) if self.native && plain => order(
+            (HostSampler::Pebs, Other | Branches(_)) if self.native && plain => spec(
                 PERF_TYPE_RAW,
                 u64::from(umask) << 8 | u64::from(code),
                 RARE_PERIOD,
@@ -164,7 +164,7 @@ impl Samplers {
 }
 
 #[cfg(test)]
-impl Samplers {
+impl HostSamplers {
     /// Those of a host that has every sampler.
     pub(super) fn of_any_host() -> Self {
         Self {

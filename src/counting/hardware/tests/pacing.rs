@@ -159,7 +159,7 @@ fn an_overflow_whose_kick_found_the_counter_stopped_kicks_again() {
     assert!(!rig.source.kicked(Ring::Kernel));
     assert_eq!(rig.timer(), None);
     rig.source.overflow_at(general(0), Some(1_000_000));
-    assert_eq!(rig.timer(), Some(LEAST_PATIENCE));
+    assert_eq!(rig.timer(), Some(LEAST_BACKOFF));
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn an_unserved_overflow_kicks_ever_less_often_but_never_stops() {
         assert!(rig.source.kicked(Ring::Kernel));
         rig.source.defer(Duration::ZERO);
         let next = rig.timer().unwrap();
-        assert!(next > wait || next == MOST_PATIENCE);
+        assert!(next > wait || next == MOST_BACKOFF);
         wait = next;
         assert_eq!(rig.run(wait, 1_000_000), 0);
     }

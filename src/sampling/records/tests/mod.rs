@@ -3,7 +3,7 @@
 //! Records without a VM. Fields are spelt as numbers from the kernel's ABI and AMD's manual.
 
 mod file;
-mod live;
+mod host;
 
 use super::*;
 use crate::device::{Feature, Overflow, Program};

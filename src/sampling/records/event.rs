@@ -7,14 +7,14 @@ use std::io;
 use perf_event_open_sys::bindings::*;
 
 use super::ibs::{self, Errata};
-use super::samplers::{Order, Sampler, Samplers};
+use super::samplers::{EventSpec, HostSampler, HostSamplers};
 use crate::sample::Sample;
 use crate::sampling::perf::record::{GENERAL_REGISTERS, HostSample, Layout, ring_of};
 use crate::stats::Stats;
 use crate::sys::Kick;
 use crate::sys::{PerfEvent, RingBuffer};
 
-impl Order {
+impl EventSpec {
     /// No physical address is asked for, and nothing of ring 0 where that can be left out.
     pub(super) fn attr(&self) -> perf_event_attr {
         let mut attr = perf_event_attr {
@@ -28,13 +28,13 @@ impl Order {
         attr.wakeup_events = 1;
         attr.set_disabled(self.leader.is_none().into());
         // IBS refuses every exclusion.
-        attr.set_exclude_kernel((self.sampler != Sampler::Ibs).into());
+        attr.set_exclude_kernel((self.sampler != HostSampler::Ibs).into());
         let mut fields = PERF_SAMPLE_IP;
         match self.sampler {
-            Sampler::Ibs => fields |= PERF_SAMPLE_RAW,
-            Sampler::Lbr => attr.set_exclude_host(1),
+            HostSampler::Ibs => fields |= PERF_SAMPLE_RAW,
+            HostSampler::Lbr => attr.set_exclude_host(1),
             // Never with `exclude_host`: some kernels then let PEBS write into the guest.
-            Sampler::Pebs => {
+            HostSampler::Pebs => {
                 attr.set_precise_ip(2);
                 fields |= PERF_SAMPLE_ADDR | PERF_SAMPLE_DATA_SRC | PERF_SAMPLE_WEIGHT_STRUCT;
                 fields |= PERF_SAMPLE_REGS_INTR;
@@ -67,11 +67,11 @@ impl Order {
 /// The instruction that `host` describes, if the host takes it for a guest's.
 ///
 /// A guest's sample states where the interrupt landed, so the precise address is elsewhere.
-pub(super) fn interpret(sampler: Sampler, host: HostSample, errata: Errata) -> Option<Sample> {
+pub(super) fn interpret(sampler: HostSampler, host: HostSample, errata: Errata) -> Option<Sample> {
     match sampler {
         _ if !host.in_guest => None,
-        Sampler::Ibs => ibs::decode(host.raw, errata),
-        Sampler::Pebs => {
+        HostSampler::Ibs => ibs::decode(host.raw, errata),
+        HostSampler::Pebs => {
             let ip = host.register_ip.filter(|_| host.sample.exact)?;
             Some(Sample {
                 ip,
@@ -79,7 +79,7 @@ pub(super) fn interpret(sampler: Sampler, host: HostSample, errata: Errata) -> O
                 ..host.sample
             })
         }
-        Sampler::Lbr => Some(Sample {
+        HostSampler::Lbr => Some(Sample {
             exact: false,
             ..host.sample
         }),
@@ -88,21 +88,21 @@ pub(super) fn interpret(sampler: Sampler, host: HostSample, errata: Errata) -> O
 
 /// An open event on the calling thread. It starts out stopped.
 #[derive(Debug)]
-pub(crate) struct Channel {
-    order: Order,
+pub(crate) struct SamplingEvent {
+    spec: EventSpec,
     errata: Errata,
     ring: RingBuffer,
     event: PerfEvent,
     leader: Option<PerfEvent>,
 }
 
-impl Channel {
-    pub(crate) fn open(samplers: &Samplers, order: Order, pages: usize) -> io::Result<Self> {
-        let leader = order.leader_attr().map(|a| PerfEvent::open(a, 0, None));
+impl SamplingEvent {
+    pub(crate) fn open(samplers: &HostSamplers, spec: EventSpec, pages: usize) -> io::Result<Self> {
+        let leader = spec.leader_attr().map(|a| PerfEvent::open(a, 0, None));
         let leader = leader.transpose()?;
-        let event = PerfEvent::open(order.attr(), 0, leader.as_ref())?;
+        let event = PerfEvent::open(spec.attr(), 0, leader.as_ref())?;
         Ok(Self {
-            order,
+            spec,
             errata: samplers.errata,
             ring: RingBuffer::map(&event, pages)?,
             event,
@@ -118,7 +118,7 @@ impl Channel {
     /// Forgets what was recorded, and starts a whole period.
     pub(crate) fn start(&mut self) -> io::Result<()> {
         self.ring.drain(|_| {});
-        self.event.set_period(self.order.period)?;
+        self.event.set_period(self.spec.period)?;
         self.leader
             .as_ref()
             .unwrap_or(&self.event)
@@ -137,12 +137,12 @@ impl Channel {
     /// Returns whether the host has throttled the event meanwhile.
     pub(crate) fn drain(&mut self, stats: &mut Stats, mut visit: impl FnMut(Sample)) -> bool {
         let mut throttled = false;
-        let layout = Layout::of(&self.order.attr());
+        let layout = Layout::of(&self.spec.attr());
         let whole = self.ring.drain(|record| {
             stats.records_lost = stats.records_lost.saturating_add(record.lost());
             throttled |= record.header.kind == PERF_RECORD_THROTTLE;
             if let Some(host) = layout.parse(record) {
-                match interpret(self.order.sampler, host, self.errata) {
+                match interpret(self.spec.sampler, host, self.errata) {
                     Some(sample) => visit(sample),
                     None => stats.records_withheld += 1,
                 }

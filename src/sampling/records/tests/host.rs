@@ -10,8 +10,8 @@ use crate::guest::Vcpu;
 use crate::sample::{Branch, BranchKind, CounterId, MemoryAccess, Registers, Ring, Snoop};
 use crate::sampling::RateLimiter;
 use crate::sampling::provider::{Answer, Provider, Stop, Stopped};
+use crate::sampling::records::host::{Refusal, adopt};
 use crate::sampling::records::ibs::{self, Errata};
-use crate::sampling::records::live::{Refusal, adopt};
 use crate::spec::models::Model;
 use crate::spec::x86::{PTE_USER, PTE_WRITABLE};
 
@@ -30,9 +30,9 @@ const ALL: Fields = Fields {
     cycles: true,
 };
 
-fn trust(proven: &[(Sampler, Fields)]) -> Trust {
-    Trust {
-        samplers: Samplers::of_any_host(),
+fn trust(proven: &[(HostSampler, Fields)]) -> ProvenSamplers {
+    ProvenSamplers {
+        samplers: HostSamplers::of_any_host(),
         proven: proven.to_vec(),
     }
 }
@@ -41,15 +41,16 @@ fn trust(proven: &[(Sampler, Fields)]) -> Trust {
 fn a_request_goes_to_a_sampler_that_has_all_its_fields() {
     let mut bare = Fields::default();
     let sampler = |fields, overflow| {
-        let order = trust(&[(Sampler::Ibs, fields), (Sampler::Lbr, ALL)]).order(&overflow);
-        order.map(|(order, _)| order.sampler)
+        let spec =
+            trust(&[(HostSampler::Ibs, fields), (HostSampler::Lbr, ALL)]).spec_for(&overflow);
+        spec.map(|(spec, _)| spec.sampler)
     };
     let mut loads = precise(EventKind::LoadLatency);
-    assert_eq!(sampler(bare, loads), Some(Sampler::Ibs));
+    assert_eq!(sampler(bare, loads), Some(HostSampler::Ibs));
     loads.request.memory = true;
     assert_eq!(sampler(bare, loads), None);
     bare.address = true;
-    assert_eq!(sampler(bare, loads), Some(Sampler::Ibs));
+    assert_eq!(sampler(bare, loads), Some(HostSampler::Ibs));
     loads.request.registers = true;
     assert_eq!(sampler(bare, loads), None);
     assert_eq!(sampler(bare, precise(EventKind::CacheMisses)), None);
@@ -58,7 +59,7 @@ fn a_request_goes_to_a_sampler_that_has_all_its_fields() {
     cycles.request.branches = Some(USER_BRANCHES);
     assert_eq!(sampler(bare, cycles), None);
     cycles.request.precise = false;
-    assert_eq!(sampler(bare, cycles), Some(Sampler::Lbr));
+    assert_eq!(sampler(bare, cycles), Some(HostSampler::Lbr));
     cycles.request.branches.as_mut().unwrap().rings = Rings::ALL;
     assert_eq!(sampler(bare, cycles), None);
 }
@@ -67,11 +68,11 @@ fn a_request_goes_to_a_sampler_that_has_all_its_fields() {
 fn a_precise_event_never_excludes_the_host() {
     let mut loads = precise(EventKind::LoadLatency);
     loads.program.event.selector.extra = Some(30);
-    let (order, _) = trust(&[(Sampler::Pebs, ALL)]).order(&loads).unwrap();
-    let attr = order.attr();
+    let (spec, _) = trust(&[(HostSampler::Pebs, ALL)]).spec_for(&loads).unwrap();
+    let attr = spec.attr();
     assert_eq!((attr.config, attr.config1), (0x1cd, 30));
     assert_eq!((attr.precise_ip(), attr.exclude_host()), (2, 0));
-    assert_eq!(order.leader, Some(0x8203));
+    assert_eq!(spec.leader, Some(0x8203));
 }
 
 /// The access of a Zen 3 load with these OP_DATA2 and OP_DATA3.
@@ -165,7 +166,7 @@ fn a_stack_ends_where_it_leaves_the_guests_path() {
     vcpu.poke(VMM, &[0xc3; 64]);
     let kept = |ip, branches: &[_]| {
         let record = record(ip, DATA, branches);
-        let sample = adopt((Sampler::Pebs, ALL), record, &with_branches(), &vcpu).unwrap();
+        let sample = adopt((HostSampler::Pebs, ALL), record, &with_branches(), &vcpu).unwrap();
         sample.branches.unwrap().youngest_first().to_vec()
     };
     let stack = kept(CODE, &[BACK, FORTH, (VMM, VMM + 9), BACK]);
@@ -184,7 +185,7 @@ fn a_plain_record_has_to_be_of_the_instruction_that_the_guest_will_report() {
     let adopted = |ip| {
         let mut record = record(ip, DATA, &[]);
         record.exact = false;
-        adopt((Sampler::Lbr, ALL), record, &with_branches(), &vcpu).err()
+        adopt((HostSampler::Lbr, ALL), record, &with_branches(), &vcpu).err()
     };
     assert_eq!([CODE, BACK.0].map(adopted), [None, Some(Refusal::Unsuited)]);
 }
@@ -199,7 +200,7 @@ impl Provider for Planted {
             ..ALL
         };
         let adopted = adopt(
-            (Sampler::Pebs, fields),
+            (HostSampler::Pebs, fields),
             self.0.remove(0),
             overflow,
             guest.vcpu,

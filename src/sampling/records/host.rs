@@ -8,10 +8,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::channel::Channel;
+use super::event::SamplingEvent;
 use super::fields::{Fields, recorded};
 use super::filter;
-use super::samplers::{Order, Sampler, Samplers};
+use super::samplers::{EventSpec, HostSampler, HostSamplers};
 use crate::device::{Device, Feature, Features, Overflow};
 use crate::guest::Vcpu;
 use crate::sample::{Branch, BranchFilter, MemoryAccess, MemoryOp, Ring, Rings, Sample};
@@ -22,22 +22,22 @@ use crate::sys::Kick;
 use crate::warnings::Warnings;
 
 /// The most events that a vCPU keeps open.
-const CHANNELS: usize = 4;
+const MOST_EVENTS: usize = 4;
 /// Room for eight of the largest records. It is locked memory, and each record is read at once.
 const RING_PAGES: usize = 2;
 
 /// How long a record may take. The next kick after that ends the wait.
-const PATIENCE: Duration = Duration::from_millis(20);
+const RECORD_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// What the probe saw each sampler get right.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Trust {
-    pub(crate) samplers: Samplers,
+pub(crate) struct ProvenSamplers {
+    pub(crate) samplers: HostSamplers,
     /// Those that get instruction addresses right, the best first.
-    pub(crate) proven: Vec<(Sampler, Fields)>,
+    pub(crate) proven: Vec<(HostSampler, Fields)>,
 }
 
-impl Trust {
+impl ProvenSamplers {
     pub(crate) fn features(&self) -> Features {
         let each = self.proven.iter().map(|(_, fields)| fields.features());
         each.fold(Features::default(), Features::union)
@@ -53,7 +53,7 @@ impl Trust {
     }
 
     /// The event whose records hold all that `overflow` asks for.
-    pub(super) fn order(&self, overflow: &Overflow) -> Option<(Order, Fields)> {
+    pub(super) fn spec_for(&self, overflow: &Overflow) -> Option<(EventSpec, Fields)> {
         let Overflow { program, request } = overflow;
         // Only a stack of every kind of branch shows where the VMM's own begin.
         let whole = |filter: BranchFilter| {
@@ -61,10 +61,10 @@ impl Trust {
                 && filter.kinds == BranchFilter::ALL_KINDS
                 && !filter.call_stack
         };
-        let suffices = |(sampler, fields): &&(Sampler, Fields)| {
+        let suffices = |(sampler, fields): &&(HostSampler, Fields)| {
             let kind = match sampler {
-                Sampler::Lbr => !request.precise && request.branches.is_some(),
-                Sampler::Ibs | Sampler::Pebs => request.precise,
+                HostSampler::Lbr => !request.precise && request.branches.is_some(),
+                HostSampler::Ibs | HostSampler::Pebs => request.precise,
             };
             kind && program.rings.user
                 && !request.xmm
@@ -74,12 +74,12 @@ impl Trust {
         };
         let mut able = self.proven.iter().filter(suffices);
         able.find_map(|&(sampler, fields)| {
-            let order = Order {
+            let spec = EventSpec {
                 registers: request.registers,
                 branches: request.branches.is_some(),
-                ..self.samplers.order(sampler, &program.event)?
+                ..self.samplers.spec_for(sampler, &program.event)?
             };
-            Some((order, fields))
+            Some((spec, fields))
         })
     }
 }
@@ -122,18 +122,18 @@ pub(super) enum Refusal {
 
 /// Makes the guest's sample of one of `sampler`'s records.
 pub(super) fn adopt(
-    (sampler, fields): (Sampler, Fields),
+    (sampler, fields): (HostSampler, Fields),
     mut sample: Sample,
     overflow: &Overflow,
     vcpu: &dyn Vcpu,
 ) -> Result<Sample, Refusal> {
     let wanted = match overflow.program.event.kind {
-        _ if sampler == Sampler::Lbr => None,
+        _ if sampler == HostSampler::Lbr => None,
         EventKind::Loads | EventKind::LoadLatency => Some(MemoryOp::Load),
         EventKind::Stores | EventKind::StoreSampling => Some(MemoryOp::Store),
         _ => None,
     };
-    if let (Sampler::Pebs, Some(op), Some(access)) = (sampler, wanted, &mut sample.memory) {
+    if let (HostSampler::Pebs, Some(op), Some(access)) = (sampler, wanted, &mut sample.memory) {
         // On efficiency cores, Linux calls every access a load.
         access.op = op;
     }
@@ -149,36 +149,36 @@ pub(super) fn adopt(
 }
 
 /// The host's records for one vCPU.
-pub(crate) struct Live {
-    trust: Trust,
+pub(crate) struct HostRecords {
+    host: ProvenSamplers,
     kick: Kick,
     /// The last used comes last. `None` where the host refused the event.
-    channels: VecDeque<(Order, Option<Channel>)>,
-    /// When the last channel was started, if it runs.
+    events: VecDeque<(EventSpec, Option<SamplingEvent>)>,
+    /// When the last event was started, if it runs.
     started: Option<Instant>,
     /// An overflow whose last record never came, so that the tracer gets the next one.
-    starved: Option<Overflow>,
+    unanswered: Option<Overflow>,
     warnings: Warnings,
     stats: Stats,
 }
 
-impl Live {
+impl HostRecords {
     /// Only the thread that `kick` names may use it.
-    pub(crate) fn new(trust: Trust, kick: Kick, warnings: Warnings) -> Self {
+    pub(crate) fn new(host: ProvenSamplers, kick: Kick, warnings: Warnings) -> Self {
         Self {
-            trust,
+            host,
             kick,
-            channels: VecDeque::new(),
+            events: VecDeque::new(),
             started: None,
-            starved: None,
+            unanswered: None,
             warnings,
             stats: Stats::default(),
         }
     }
 
-    fn open(&self, order: Order) -> Option<Channel> {
-        Channel::open(&self.trust.samplers, order, RING_PAGES)
-            .and_then(|channel| channel.with_kick(self.kick))
+    fn open(&self, spec: EventSpec) -> Option<SamplingEvent> {
+        SamplingEvent::open(&self.host.samplers, spec, RING_PAGES)
+            .and_then(|event| event.with_kick(self.kick))
             .inspect_err(|error| {
                 self.warnings.once(format_args!(
                     "the tracer serves an event that the host will not sample: {error}"
@@ -187,37 +187,37 @@ impl Live {
             .ok()
     }
 
-    fn start(&mut self, order: Order) -> bool {
-        let place = self.channels.iter().position(|open| open.0 == order);
-        let known = place.and_then(|place| self.channels.remove(place));
-        let mut channel = known.map_or_else(|| self.open(order), |(_, channel)| channel);
-        let running = channel.as_mut().is_some_and(|c| c.start().is_ok());
-        if self.channels.len() == CHANNELS {
-            self.channels.pop_front();
+    fn start(&mut self, spec: EventSpec) -> bool {
+        let place = self.events.iter().position(|open| open.0 == spec);
+        let known = place.and_then(|place| self.events.remove(place));
+        let mut event = known.map_or_else(|| self.open(spec), |(_, event)| event);
+        let running = event.as_mut().is_some_and(|c| c.start().is_ok());
+        if self.events.len() == MOST_EVENTS {
+            self.events.pop_front();
         }
-        self.channels.push_back((order, channel));
+        self.events.push_back((spec, event));
         running
     }
 
     fn stop(&mut self) {
         if self.started.take().is_some()
-            && let Some((_, channel)) = self.channels.back_mut()
+            && let Some((_, event)) = self.events.back_mut()
         {
             // An event that cannot be stopped is closed.
-            channel.take_if(|channel| channel.stop().is_err());
+            event.take_if(|event| event.stop().is_err());
         }
     }
 
     /// The newest record that answers `overflow`.
     fn collect(
         &mut self,
-        (sampler, fields): (Sampler, Fields),
+        (sampler, fields): (HostSampler, Fields),
         overflow: &Overflow,
         vcpu: &dyn Vcpu,
     ) -> Option<Sample> {
         let (mut latest, mut foreign) = (None, 0);
-        let channel = self.channels.back_mut()?.1.as_mut()?;
-        let throttled = channel.drain(&mut self.stats, |sample| {
+        let event = self.events.back_mut()?.1.as_mut()?;
+        let throttled = event.drain(&mut self.stats, |sample| {
             match adopt((sampler, fields), sample, overflow, vcpu) {
                 Ok(sample) => latest = Some(sample),
                 Err(refusal) => foreign += u64::from(refusal == Refusal::Foreign),
@@ -234,25 +234,25 @@ impl Live {
     }
 }
 
-impl Provider for Live {
+impl Provider for HostRecords {
     fn ask(&mut self, overflow: &Overflow, guest: &mut Stopped) -> Answer {
-        let Some((order, fields)) = self.trust.order(overflow) else {
+        let Some((spec, fields)) = self.host.spec_for(overflow) else {
             return Answer::Pass;
         };
         let Some(started) = self.started else {
             // The ring of the overflow decides, so each ring keeps its share of the samples.
             let starts = self
-                .starved
-                .take_if(|starved| starved == overflow)
+                .unanswered
+                .take_if(|unanswered| unanswered == overflow)
                 .is_none()
                 && guest.vcpu.cpu().ring == Ring::User
-                && self.start(order);
+                && self.start(spec);
             self.started = starts.then_some(guest.now);
             return if starts { Answer::Later } else { Answer::Pass };
         };
         let answer = match guest.why {
             Stop::Breakpoint => return Answer::Later,
-            Stop::Kick => match self.collect((order.sampler, fields), overflow, guest.vcpu) {
+            Stop::Kick => match self.collect((spec.sampler, fields), overflow, guest.vcpu) {
                 Some(sample) => {
                     self.stats.records += 1;
                     let repeatable = !overflow.program.event.kind.is_access();
@@ -261,11 +261,11 @@ impl Provider for Live {
                         ..sample
                     })
                 }
-                None if guest.now - started <= PATIENCE => return Answer::Later,
+                None if guest.now - started <= RECORD_TIMEOUT => return Answer::Later,
                 None => Answer::Pass,
             },
             Stop::GuestTrap | Stop::Msr | Stop::Pause => {
-                self.starved = Some(*overflow);
+                self.unanswered = Some(*overflow);
                 Answer::Pass
             }
         };
