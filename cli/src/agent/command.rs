@@ -41,6 +41,11 @@ pub fn execute(job: &Job, sink: &mut dyn Sink) -> Result<u8> {
         }
     };
 
+    // The time may have run out during the boot.
+    if ending::has_begun() {
+        ending::signal_all(libc::SIGTERM);
+    }
+
     let stderr = child.stderr.take().context("no pipe")?;
     let sink = Mutex::new(sink);
     thread::scope(|scope| {

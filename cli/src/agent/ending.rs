@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+use rustix::termios::tcgetattr;
 
 use crate::protocol::timeout::TIME_TO_END;
 
@@ -34,16 +34,15 @@ pub fn end_when(asked: impl FnOnce() -> bool + Send + 'static) {
     });
 }
 
-/// Waits for the line that our VMM types on the serial port. No exit is taken meanwhile.
+/// Waits for the end of file that our VMM types on the serial port. No exit is taken meanwhile.
 pub fn asked_on_serial_port() -> bool {
     let wait = || -> io::Result<()> {
         let mut options = File::options();
         let options = options.read(true).custom_flags(libc::O_NOCTTY);
         let mut port = options.open("/dev/ttyS0")?;
-        let mut modes = tcgetattr(&port)?;
-        modes.local_modes.remove(LocalModes::ECHO);
-        tcsetattr(&port, OptionalActions::Now, &modes)?;
-        port.read_exact(&mut [0])
+        let _len = port.read(&mut [0])?;
+        // A hangup ends the read too, and makes this fail.
+        Ok(tcgetattr(&port).map(drop)?)
     };
     wait().is_ok()
 }

@@ -18,7 +18,7 @@ pub const TIME_TO_END: Duration = Duration::from_secs(10);
 /// How long the machine has for that, and to start sending.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(30);
 /// Each this many bytes of files earn it a second more.
-const BYTES_PER_SECOND: u64 = 4 << 20;
+const BYTES_PER_SECOND: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timeout {
@@ -81,6 +81,6 @@ mod tests {
         assert_eq!(Timeout::plain(limit).longest(), limit);
         let files = Some(400 << 20);
         let stop = |sent| Timeout { limit, files }.hard_stop(sent).as_secs();
-        assert_eq!([0, 40 << 20, u64::MAX].map(stop), [37, 47, 137]);
+        assert_eq!([0, 40 << 20, u64::MAX].map(stop), [37, 57, 237]);
     }
 }

@@ -71,11 +71,12 @@ impl<'a> Devices<'a> {
         lock(&self.serial).state()
     }
 
-    /// Types a line on the serial port, on which the agent ends the command and sends its files.
+    /// Types Ctrl-D on the serial port, on which the agent ends the command and sends its files.
+    /// Other keys would be echoed on the console.
     pub fn ask_to_end(&self) {
         self.asked_to_end.store(true, Ordering::Relaxed);
         // A full queue holds the request already.
-        let _ = lock(&self.serial).enqueue_raw_bytes(b"\n");
+        let _ = lock(&self.serial).enqueue_raw_bytes(b"\x04");
     }
 
     pub fn has_asked_to_end(&self) -> bool {

@@ -287,6 +287,18 @@ fn files_outlive_the_timeout_of_a_guest_that_moves() {
 
 #[test]
 #[ignore = "long"]
+fn a_timeout_during_the_boot_is_reported_plainly() {
+    let output = Run::new("timeout-boot")
+        .args("run --timeout 0.001 --out out sleep 1000".split(' '))
+        .output();
+    assert_eq!(output.status, 124, "{output}");
+    let log = output.stderr_text();
+    assert!(log.ends_with("timed out after 0.001 s\n"), "{log}");
+    assert!(!log.contains("\n\n"), "{log}");
+}
+
+#[test]
+#[ignore = "long"]
 fn a_guest_that_does_not_answer_is_stopped() {
     let script = "stty -F /dev/ttyS0 -cread; echo up; sleep 1000";
     let options = "run --timeout 40 --out out";
