@@ -55,8 +55,25 @@
 //! | Uses `SIGRTMIN + 1` | [`Config::kick_signal`] |
 //! | Has a debugger | [`VcpuPmu::set_guest_debug`] |
 //!
+//! # Cargo features
+//!
+//! | Feature | Default | What it adds |
+//! |---|---|---|
+//! | `tracer` | yes | Precise samples, branch records and [`Counters::Exact`] |
+//! | `host-records` | yes | [`Config::host_records`], and `tracer` |
+//! | `replay` | yes | [`Config::replay`], and `tracer` |
+//! | `serde` | no | Serialization of saved state and statistics |
+//!
+//! With none of them a guest still counts, and samples by interrupt.
+//!
 //! In the repository, `examples/embed` is a whole VMM, `docs/embedding.md` has the rules and limits,
 //! and `docs/threat-model.md` says what a hostile guest can do.
+
+// Features cut at modules, which leaves a few shared items unused. The full build finds dead code.
+#![cfg_attr(
+    not(all(feature = "host-records", feature = "replay")),
+    allow(dead_code, unused_imports)
+)]
 
 mod counting;
 mod device;
@@ -71,13 +88,21 @@ mod stats;
 mod sys;
 #[cfg(any(test, fuzzing))]
 mod testing;
+#[cfg(feature = "tracer")]
 mod trace;
+/// Without a tracer, only its type for breakpoints is left.
+#[cfg(not(feature = "tracer"))]
+mod trace {
+    mod watch;
+    pub(crate) use watch::Watch;
+}
 mod warnings;
 
 pub use counting::hardware::{EventPolicy, EventPolicyError};
 pub use device::{Feature, Features, StateError, UnknownName};
 pub use kvm::{Claim, Config, Counters, Error, Host, Offer, VcpuPmu, VcpuState, VmPmu};
 pub use kvm::{Syscall, Thread};
+#[cfg(feature = "replay")]
 pub use sampling::perf::file::ReplayError;
 pub use spec::models::Model;
 pub use stats::{Exits, Faults, Stats};

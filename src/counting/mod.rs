@@ -10,6 +10,7 @@
 
 pub(crate) mod clock;
 mod driver;
+#[cfg(feature = "tracer")]
 pub(crate) mod exact;
 pub(crate) mod hardware;
 pub(crate) mod kicked;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use super::Counters;
 use crate::device::StateError;
+#[cfg(feature = "replay")]
 use crate::sampling::perf::file::ReplayError;
 
 /// Why a PMU cannot be built, or cannot go on.
@@ -41,6 +42,7 @@ pub enum Error {
         reason: String,
     },
     /// [`Config::replay`](super::Config::replay) names a file that cannot be replayed.
+    #[cfg(feature = "replay")]
     #[error("cannot replay {}", path.display())]
     #[non_exhaustive]
     Replay {
@@ -48,6 +50,15 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong with it.
         source: ReplayError,
+    },
+    /// The configuration asks for something that this build of the library leaves out.
+    #[error("{setting} needs vm-pmu's Cargo feature `{feature}`, which this build lacks")]
+    #[non_exhaustive]
+    NotBuilt {
+        /// What was asked for.
+        setting: &'static str,
+        /// The Cargo feature that has it.
+        feature: &'static str,
     },
     /// The VM hides its registers from the VMM.
     #[error("confidential VMs (SEV, SEV-ES, SEV-SNP, TDX) cannot have a userspace PMU")]
@@ -65,6 +76,12 @@ pub enum Error {
     #[error("cannot restore the PMU")]
     State(#[from] StateError),
 }
+
+#[cfg(not(feature = "tracer"))]
+pub(super) const EXACT_NOT_BUILT: Error = Error::NotBuilt {
+    setting: "Counters::Exact",
+    feature: "tracer",
+};
 
 /// Names the action behind a failed system call.
 pub(super) trait Action<T> {

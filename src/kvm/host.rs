@@ -14,6 +14,7 @@ use super::trial::Trial;
 use super::vm::leaves_of;
 use super::{Config, Counters, Error};
 use crate::counting::clock::{self, Pacer};
+#[cfg(feature = "tracer")]
 use crate::counting::exact;
 use crate::counting::hardware::{HostPmu, LAP, Unusable};
 use crate::device::{Backing, Feature, Features, Profile, identity_of};
@@ -116,7 +117,10 @@ impl Host {
         let counters = config.counters.unwrap_or_else(|| self.best_counters());
         let mut backed = self.backing(counters, identity, config)?;
         let (mut supply, notes) = self.records.supply(counters, config)?;
-        backed.features = backed.features.union(supply.features());
+        backed.features = backed
+            .features
+            .union(supply.features())
+            .without(not_built());
         let pinned = Backing {
             features: backed
                 .features
@@ -141,6 +145,8 @@ impl Host {
         let reason = |feature| {
             if !profile.supported().contains(feature) {
                 "this model does not have it"
+            } else if not_built().contains(feature) {
+                "this build of vm-pmu lacks the Cargo feature `tracer`"
             } else if !backed.features.contains(feature) {
                 let pmu = self.pmu().ok().filter(|_| counters == Counters::Hardware);
                 pmu.and_then(|pmu| pmu.why_not(feature, identity, &config.events))
@@ -178,6 +184,9 @@ impl Host {
         match counters {
             Counters::Hardware => Ok(self.pmu()?.backing(guest, &config.events)),
             Counters::Clock => Ok(clock::backing()),
+            #[cfg(not(feature = "tracer"))]
+            Counters::Exact => Err(super::error::EXACT_NOT_BUILT),
+            #[cfg(feature = "tracer")]
             Counters::Exact => Ok(exact::backing()),
         }
     }
@@ -207,6 +216,24 @@ impl Host {
     }
 }
 
+/// The features that this build can back on no host.
+fn not_built() -> Features {
+    use Feature::*;
+    let traced = [
+        Precise,
+        MemoryLevels,
+        Lbr,
+        LbrCallStack,
+        LbrMispredict,
+        LbrCycles,
+        LbrCounters,
+    ];
+    traced
+        .into_iter()
+        .filter(|_| cfg!(not(feature = "tracer")))
+        .collect()
+}
+
 fn probe_pmu(kvm: &Kvm) -> Result<HostPmu, Unusable> {
     // A host without a PMU is spared the second VM.
     let mut guest = None;
@@ -228,5 +255,53 @@ fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {
         (_, Counters::Hardware) => "the host's counters do not give it",
         (_, Counters::Exact) => "following the instructions does not show it; it takes a PMU",
         (_, Counters::Clock) => "the clock measures only time, as it is for hosts with no PMU",
+    }
+}
+
+#[cfg(all(test, not(feature = "tracer")))]
+mod tests_without_tracer {
+    use super::*;
+
+    fn offer(change: impl Fn(&mut Config)) -> Result<Offer, Error> {
+        let host = Host {
+            trap_cost: Duration::ZERO,
+            clock_event: Ok(()),
+            pmu: Err(Unusable::NoPmu),
+            records: Findings::default(),
+        };
+        let mut config = Config::default();
+        change(&mut config);
+        let offer = host.offer(&CpuId::new(0).unwrap(), &config);
+        assert_eq!(config.check().is_ok(), offer.is_ok());
+        offer
+    }
+
+    #[test]
+    fn records_are_hidden_with_the_reason() {
+        for &model in Model::ALL {
+            let offer = offer(|config| config.model = Some(model)).unwrap();
+            assert!(offer.features.contains(Feature::Cycles));
+            assert_eq!(
+                offer.unhidden.intersection(not_built()),
+                Features::default()
+            );
+            for feature in [Feature::Precise, Feature::Lbr] {
+                let missing = offer.missing.iter().find(|missing| missing.0 == feature);
+                assert!(missing.unwrap().1.contains("`tracer`"), "{model}");
+            }
+        }
+    }
+
+    #[test]
+    fn exact_and_replay_name_their_cargo_features() {
+        let refusal = |change: fn(&mut Config)| {
+            let offer = offer(|config| {
+                config.model = Some(Model::Spr);
+                change(config);
+            });
+            offer.unwrap_err().to_string()
+        };
+        assert!(refusal(|config| config.counters = Some(Counters::Exact)).contains("`tracer`"));
+        assert!(refusal(|config| config.replay = Some("perf.data".into())).contains("`replay`"));
     }
 }

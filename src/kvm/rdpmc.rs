@@ -7,14 +7,12 @@
 
 use std::time::{Duration, Instant};
 
-use iced_x86::Mnemonic;
 use kvm_bindings::kvm_segment;
 use kvm_ioctls::{SyncReg, VcpuFd};
 
 use crate::guest::{Cpu, Descriptor, Frame, Gate, Linear};
 use crate::sample::Ring;
-use crate::spec::x86::{CR4_PCE, RCX, RFLAGS_IF, VECTOR_GP};
-use crate::trace::decode;
+use crate::spec::x86::{CR4_PCE, MAX_INSTRUCTION_LEN, RCX, RFLAGS_IF, VECTOR_GP};
 
 /// The least time between two looks that find the PMU unused.
 const QUIET: Duration = Duration::from_millis(10);
@@ -107,12 +105,14 @@ impl Rdpmc {
     pub(super) fn find(cpu: &Cpu, memory: &Linear) -> Option<Self> {
         let mut frame = Frame::of_fault(memory, cpu)?;
         let faulted = cpu.after_return(memory, &frame)?;
-        let instruction = decode(memory, &faulted).ok()?;
+        let mut code = [0; MAX_INSTRUCTION_LEN];
+        let fetched = memory.fetch(faulted.pc(), &mut code, faulted.ring);
+        let len = rdpmc_len(&code[..fetched], faulted.bitness)?;
         let allowed = faulted.ring == Ring::Kernel || cpu.paging.cr4 & CR4_PCE != 0;
-        if instruction.mnemonic() != Mnemonic::Rdpmc || !allowed {
+        if !allowed {
             return None;
         }
-        frame.rip = instruction.next_ip();
+        frame.rip = faulted.rip.wrapping_add(len as u64);
         frame.rflags &= RFLAGS_RESTORED;
         Some(Self {
             ecx: cpu.registers.general[RCX] as u32,
@@ -137,6 +137,20 @@ impl Rdpmc {
         }
         vcpu.set_sync_dirty_reg(SyncReg::Register);
     }
+}
+
+/// The length of the RDPMC that `code` starts with. It ignores every prefix but LOCK.
+fn rdpmc_len(code: &[u8], bitness: u32) -> Option<usize> {
+    let is_prefix = |byte: &&u8| match byte {
+        0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf2 | 0xf3 => true,
+        // REX.
+        0x40..=0x4f => bitness == 64,
+        _ => false,
+    };
+    let prefixes = code.iter().take_while(is_prefix).count();
+    code[prefixes..]
+        .starts_with(&[0x0f, 0x33])
+        .then_some(prefixes + 2)
 }
 
 /// The register that loading `selector` would give.
@@ -183,6 +197,22 @@ mod tests {
             trap.review(start + kick * Duration::from_millis(25), cpu, in_use);
         }
         trap.is_armed()
+    }
+
+    #[cfg(feature = "tracer")]
+    #[test]
+    fn rdpmc_is_recognised_as_a_full_decoder_does() {
+        use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+        for bitness in [16, 32, 64] {
+            let pairs = (0..=u16::MAX).map(|pair| pair.to_le_bytes().to_vec());
+            for mut code in pairs.chain((0..16).map(|len| vec![0x66; len])) {
+                code.extend([0x0f, 0x33]);
+                code.truncate(MAX_INSTRUCTION_LEN);
+                let decoded = Decoder::new(bitness, &code, DecoderOptions::NONE).decode();
+                let len = (decoded.mnemonic() == Mnemonic::Rdpmc).then_some(decoded.len());
+                assert_eq!(rdpmc_len(&code, bitness), len, "{code:x?}");
+            }
+        }
     }
 
     #[test]

@@ -1,78 +1,38 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Samples a known guest with each of the host's samplers, to see which fields come out right, and
-//! chooses the records that a VM gets.
+//! Chooses the records that a VM gets: the host's, a file's, or none.
 
-use kvm_bindings::kvm_regs;
-use kvm_ioctls::Kvm;
+#![cfg_attr(not(feature = "host-records"), allow(unused_variables))]
 
-use super::trial::{CODE, Trial};
-use super::{Config, Counters, Error};
-use crate::counting::hardware::HostPmu;
+#[cfg(feature = "host-records")]
+mod probe;
+
+#[cfg(feature = "host-records")]
+pub(super) use self::probe::Findings;
+use super::config::{Config, Counters};
+use super::error::Error;
 use crate::device::Features;
-use crate::sample::{Branch, Level, MemoryOp, Ring, Sample};
 use crate::sampling::Provider;
-use crate::sampling::records::{
-    EventSpec, Fields, HostRecords, HostSampler, HostSamplers, ProvenSamplers, Replay, Replaying,
-    SamplingEvent,
-};
-use crate::spec::event::{Event, EventKind, Selector};
-use crate::stats::Stats;
+#[cfg(feature = "host-records")]
+use crate::sampling::records::{HostRecords, ProvenSamplers};
+#[cfg(feature = "replay")]
+use crate::sampling::records::{Replay, Replaying};
+use crate::spec::event::EventKind;
 use crate::sys::Kick;
 use crate::warnings::Warnings;
 
-#[rustfmt::skip]
-const PROGRAM: [u8; 16] = [
-    0x48, 0x8b, 0x03,       // 1: mov (%rbx), %rax
-    0x48, 0x89, 0x43, 0x40, //    mov %rax, 64(%rbx)
-    0xeb, 0x01, 0x90,       //    jmp 2f; nop
-    0xff, 0xc9, 0x75, 0xf2, // 2: dec %ecx; jnz 1b
-    0xe6, 0x80,             //    out %al, $0x80
-];
-const LOAD: u64 = CODE;
-const STORE: u64 = CODE + 3;
-const JUMP: (u64, u64) = (CODE + 7, CODE + 10);
-const LOOP: (u64, u64) = (CODE + 12, CODE);
-const DATA: u64 = CODE + 0x1000;
-/// R8 holds this plus 8, and so on up to R15.
-const PLANTED: u64 = 0x5eed_0000_0000_0000;
-/// About a millisecond, and a hundred samples.
-const ROUNDS: u64 = 2_000_000;
-const RING_PAGES: usize = 32;
-/// The fewest observations that prove anything.
-const ENOUGH: usize = 4;
-/// More cycles than a hit in the L1 cache, or a round of the loop, can take.
-const SLOW: u32 = 2000;
-
-/// What the host's samplers make of a guest.
+/// A build without the host's records probes none.
+#[cfg(not(feature = "host-records"))]
 #[derive(Clone, Debug, Default)]
-pub(super) struct Findings {
-    trust: ProvenSamplers,
-    /// One line for each sampler.
-    notes: Vec<String>,
-}
+pub(super) struct Findings {}
 
 impl Findings {
-    pub(super) fn probe(kvm: &Kvm, pmu: Option<&HostPmu>) -> Result<Self, Error> {
-        let Some(pmu) = pmu else {
-            return Ok(Self {
-                notes: vec!["without the host's PMU, every sample is the tracer's".into()],
-                ..Self::default()
-            });
-        };
-        let samplers = HostSamplers::find(pmu.machine.identity);
-        let (mut proven, mut notes) = (Vec::new(), Vec::new());
-        for sampler in HostSampler::ALL {
-            notes.push(match examine(kvm, &samplers, sampler)? {
-                Ok(fields) => {
-                    proven.push((sampler, fields));
-                    format!("the host's {sampler} gives ring 3's {}", fields.names())
-                }
-                Err(reason) => format!("the host's {sampler} is not used: {reason}"),
-            });
-        }
-        let trust = ProvenSamplers { samplers, proven };
-        Ok(Self { trust, notes })
+    #[cfg(not(feature = "host-records"))]
+    pub(super) fn probe(
+        _: &kvm_ioctls::Kvm,
+        _: Option<&crate::counting::hardware::HostPmu>,
+    ) -> Result<Self, Error> {
+        Ok(Self {})
     }
 
     /// The records of a VM, and the notes on them.
@@ -81,42 +41,63 @@ impl Findings {
         counters: Counters,
         config: &Config,
     ) -> Result<(Supply, Vec<String>), Error> {
-        Ok(if let Some(replay) = config.read_replay()? {
-            let (count, fields) = (replay.samples, replay.fields.names());
-            let note = format!("the guest gets {count} samples of a recording, with {fields}");
-            (Supply::Replay(replay), vec![note])
-        } else if config.host_records && counters != Counters::Exact {
+        if let Some(replay) = config.read_replay()? {
+            return Ok(replay);
+        }
+        #[cfg(feature = "host-records")]
+        if config.host_records && counters != Counters::Exact {
             let mut trust = self.trust.clone();
             if !config.events.allows_kind(EventKind::Loads) {
                 for (_, fields) in &mut trust.proven {
                     (fields.address, fields.levels) = (false, false);
                 }
             }
-            (Supply::Live(trust), self.notes.clone())
-        } else {
-            (Supply::Live(ProvenSamplers::default()), Vec::new())
-        })
+            return Ok((Supply::Live(trust), self.notes.clone()));
+        }
+        Ok((Supply::None, Vec::new()))
     }
 }
 
 impl Config {
     /// Finds the faults that need no host to be found, as [`VmPmu::new`](crate::VmPmu::new) would.
     pub fn check(&self) -> Result<(), Error> {
+        #[cfg(not(feature = "tracer"))]
+        if self.counters == Some(Counters::Exact) {
+            return Err(super::error::EXACT_NOT_BUILT);
+        }
         self.read_replay().map(drop)
     }
 
-    fn read_replay(&self) -> Result<Option<Replay>, Error> {
+    /// The recording, and a note on it.
+    #[cfg(feature = "replay")]
+    fn read_replay(&self) -> Result<Option<(Supply, Vec<String>)>, Error> {
         let Some(path) = self.replay.clone() else {
             return Ok(None);
         };
-        let replay = Replay::open(&path).map_err(|source| Error::Replay { path, source });
-        replay.map(Some)
+        let replay = Replay::open(&path).map_err(|source| Error::Replay { path, source })?;
+        let (count, fields) = (replay.samples, replay.fields.names());
+        let note = format!("the guest gets {count} samples of a recording, with {fields}");
+        Ok(Some((Supply::Replay(replay), vec![note])))
+    }
+
+    #[cfg(not(feature = "replay"))]
+    fn read_replay(&self) -> Result<Option<(Supply, Vec<String>)>, Error> {
+        match self.replay {
+            Some(_) => Err(Error::NotBuilt {
+                setting: "Config::replay",
+                feature: "replay",
+            }),
+            None => Ok(None),
+        }
     }
 }
 
 /// Where a VM's records come from.
 pub(super) enum Supply {
+    None,
+    #[cfg(feature = "host-records")]
     Live(ProvenSamplers),
+    #[cfg(feature = "replay")]
     Replay(Replay),
 }
 
@@ -124,7 +105,10 @@ impl Supply {
     /// What the records add to the tracer's features.
     pub(super) fn features(&self) -> Features {
         match self {
+            Self::None => Features::default(),
+            #[cfg(feature = "host-records")]
             Self::Live(trust) => trust.features(),
+            #[cfg(feature = "replay")]
             Self::Replay(replay) => replay.fields.features(),
         }
     }
@@ -132,6 +116,7 @@ impl Supply {
     /// Keeps the host's measurements within what the guest is offered. A `native` guest's
     /// event codes are the host's.
     pub(super) fn fit(&mut self, features: Features, native: bool) {
+        #[cfg(feature = "host-records")]
         if let Self::Live(trust) = self {
             trust.limit(features);
             trust.samplers.native = native;
@@ -140,119 +125,14 @@ impl Supply {
 
     /// The share of the vCPU whose thread `kick` names.
     pub(super) fn provider(&self, kick: Kick, warnings: Warnings) -> Option<Box<dyn Provider>> {
-        Some(match self {
-            Self::Live(trust) if trust.proven.is_empty() => return None,
-            Self::Live(trust) => Box::new(HostRecords::new(trust.clone(), kick, warnings)),
-            Self::Replay(replay) => Box::new(Replaying::new(replay.clone(), warnings)),
-        })
+        match self {
+            Self::None => None,
+            #[cfg(feature = "host-records")]
+            Self::Live(trust) if trust.proven.is_empty() => None,
+            #[cfg(feature = "host-records")]
+            Self::Live(trust) => Some(Box::new(HostRecords::new(trust.clone(), kick, warnings))),
+            #[cfg(feature = "replay")]
+            Self::Replay(replay) => Some(Box::new(Replaying::new(replay.clone(), warnings))),
+        }
     }
-}
-
-fn examine(
-    kvm: &Kvm,
-    samplers: &HostSamplers,
-    sampler: HostSampler,
-) -> Result<Result<Fields, String>, Error> {
-    let loads = Event {
-        kind: EventKind::Loads,
-        selector: Selector::default(),
-    };
-    let Some(plain) = samplers.spec_for(sampler, &loads) else {
-        return Ok(Err("there is none".into()));
-    };
-    let open = |branches| {
-        let mut order: EventSpec = plain;
-        (order.registers, order.branches) = (sampler == HostSampler::Pebs, branches);
-        SamplingEvent::open(samplers, order, RING_PAGES)
-    };
-    let opened = match sampler {
-        HostSampler::Pebs => open(true).or_else(|_| open(false)),
-        _ => open(plain.branches),
-    };
-    let mut channel = match opened {
-        Ok(channel) => channel,
-        Err(error) => return Ok(Err(format!("opening it gives: {error}"))),
-    };
-    let [r8, r9, r10, r11, r12, r13, r14, r15] = planted();
-    #[rustfmt::skip]
-    let regs = kvm_regs {
-        rbx: DATA, rcx: ROUNDS, r8, r9, r10, r11, r12, r13, r14, r15, ..kvm_regs::default()
-    };
-    let mut trial = Trial::in_ring_3(kvm, &PROGRAM, regs)?;
-    if let Err(error) = channel.start() {
-        return Ok(Err(format!("starting it gives: {error}")));
-    }
-    trial.lap()?;
-    let (mut stats, mut samples) = (Stats::default(), Vec::new());
-    channel.drain(&mut stats, |sample| samples.push(sample));
-    Ok(judge(sampler, samples, stats.records_withheld).map_err(String::from))
-}
-
-fn planted() -> [u64; 8] {
-    std::array::from_fn(|place| PLANTED + 8 + place as u64)
-}
-
-/// Whether nine in ten hold. A VM exit leaves a few odd records, on any processor.
-fn mostly(observations: impl Iterator<Item = bool>) -> bool {
-    let (right, all) = observations.fold((0, 0), |(r, a), ok| (r + usize::from(ok), a + 1));
-    right >= ENOUGH && right * 10 >= all * 9
-}
-
-fn is_the_loop(stack: &[Branch]) -> bool {
-    let step = |pair: &[Branch]| {
-        let pair = [0, 1].map(|age| (pair[age].from, pair[age].to));
-        pair == [JUMP, LOOP] || pair == [LOOP, JUMP]
-    };
-    stack.len() >= ENOUGH && stack.windows(2).all(step)
-}
-
-/// The fields that `samples` of [`PROGRAM`] have right. `unmarked` more were not a guest's.
-fn judge(
-    sampler: HostSampler,
-    mut samples: Vec<Sample>,
-    unmarked: u64,
-) -> Result<Fields, &'static str> {
-    let none = samples.is_empty() && unmarked == 0;
-    samples.retain(|sample| sample.ring == Ring::User);
-    if none {
-        return Err("it records nothing while a guest runs");
-    } else if samples.len() < ENOUGH {
-        return Err("it records only the host");
-    }
-    let accesses = || samples.iter().filter_map(|s| Some((s.ip, s.memory?)));
-    let expected = |op| match op {
-        MemoryOp::Load => (LOAD, DATA),
-        MemoryOp::Store => (STORE, DATA + 64),
-    };
-    let program = CODE..=CODE + PROGRAM.len() as u64;
-    let precise = mostly(accesses().map(|(ip, access)| ip == expected(access.op).0));
-    if samples.iter().any(|s| !program.contains(&s.ip)) || sampler != HostSampler::Lbr && !precise {
-        return Err("it gets a guest's instruction addresses wrong");
-    }
-
-    let stacks = || (samples.iter()).filter_map(|s| Some(s.branches.as_ref()?.youngest_first()));
-    let branches = mostly(stacks().map(is_the_loop));
-    if sampler == HostSampler::Lbr && !branches {
-        return Err("it gets a guest's branches wrong");
-    }
-    let address = mostly(accesses().map(|(_, a)| a.address == Some(expected(a.op).1)));
-    let hits = accesses().filter(|(_, access)| access.op == MemoryOp::Load);
-    let hits = hits.map(|(_, access)| {
-        let latency = access.cache_latency.max(access.instruction_latency);
-        access.level == Some(Level::L1) && latency.is_some_and(|latency| latency < SLOW)
-    });
-    let timed = stacks().map(|stack| {
-        let cycles = stack.iter().filter_map(|branch| branch.cycles);
-        (1..SLOW).contains(&cycles.map(u32::from).sum())
-    });
-    let registers = samples.iter().filter_map(|sample| sample.registers);
-    let predicted = stacks().flatten().map(|b| b.mispredicted == Some(false));
-    Ok(Fields {
-        address,
-        levels: address && mostly(hits),
-        registers: mostly(registers.map(|r| r.general[3] == DATA && r.general[8..] == planted())),
-        branches,
-        mispredictions: branches && mostly(predicted),
-        cycles: branches && mostly(timed),
-    })
 }

@@ -19,6 +19,7 @@ use super::error::{Action, Error};
 use super::records::Supply;
 use super::{Config, Counters, Host, Offer, VcpuPmu, doorbell};
 use crate::counting::clock::Clock;
+#[cfg(feature = "tracer")]
 use crate::counting::exact::Exact;
 use crate::counting::hardware::Hardware;
 use crate::counting::{Driver, EventWarnings, KickDriver};
@@ -73,6 +74,9 @@ impl Shared {
                     look_ahead,
                 ))
             }
+            #[cfg(not(feature = "tracer"))]
+            Counters::Exact => return Err(super::error::EXACT_NOT_BUILT),
+            #[cfg(feature = "tracer")]
             Counters::Exact => {
                 let sampler = Sampler::new(records, limiter.only_frequencies());
                 Box::new(Exact::new(sampler, look_ahead, warnings))

@@ -8,14 +8,22 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, feature = "host-records", feature = "replay"))]
 pub(crate) mod perf;
 mod provider;
 mod rate_limit;
+#[cfg(any(feature = "host-records", feature = "replay"))]
 pub(crate) mod records;
 mod sampler;
+#[cfg(feature = "tracer")]
 mod traced;
+#[cfg(not(feature = "tracer"))]
+mod untraced;
 
 pub(crate) use provider::{Provider, Stop, Stopped};
 pub(crate) use rate_limit::RateLimiter;
 pub(crate) use sampler::Sampler;
+#[cfg(feature = "tracer")]
 pub(crate) use traced::{Retired, Traced};
+#[cfg(not(feature = "tracer"))]
+pub(crate) use untraced::Untraced as Traced;

@@ -7,15 +7,19 @@
 //! needs a module's private items stands beside that module.
 
 mod paging;
+#[cfg(feature = "tracer")]
 mod tracer;
 
 pub use self::paging::paging;
+#[cfg(feature = "tracer")]
 pub use self::tracer::tracer;
 pub use crate::device::fuzz::msrs;
 pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
+#[cfg(all(feature = "host-records", feature = "replay"))]
 pub use crate::sampling::records::fuzz::{recording, ring};
+#[cfg(feature = "tracer")]
 pub use crate::trace::fuzz::interpreter;
 
 #[cfg(test)]
@@ -52,24 +56,28 @@ mod tests {
         assert!(translated > 1000, "{translated} translated");
     }
 
+    #[cfg(feature = "tracer")]
     #[test]
     fn the_interpreter_forecasts_only_what_may_run() {
         let steps = seeded(500, 1000, interpreter);
         assert!(steps > 10_000, "{steps} steps");
     }
 
+    #[cfg(feature = "tracer")]
     #[test]
     fn a_trace_neither_writes_to_the_guest_nor_holds_it_up() {
         let samples = seeded(500, 1500, tracer);
         assert!(samples > 500, "{samples} samples");
     }
 
+    #[cfg(all(feature = "host-records", feature = "replay"))]
     #[test]
     fn no_record_gives_the_guest_an_address_that_is_not_its_own() {
         let samples = seeded(1000, 1000, recording);
         assert!(samples > 200, "{samples} samples");
     }
 
+    #[cfg(all(feature = "host-records", feature = "replay"))]
     #[test]
     fn a_ring_gives_each_whole_record_once() {
         let records = seeded(500, 1000, ring);

@@ -181,6 +181,7 @@ fn what_is_no_small_file_is_refused_unread() {
     assert!(refusal(huge.as_path()).contains("256 MiB"));
 }
 
+#[cfg(feature = "host-records")]
 #[test]
 fn a_damaged_file_is_refused_or_read() {
     let mut rng = fastrand::Rng::with_seed(4);

@@ -2,7 +2,9 @@
 
 //! Records without a VM. Fields are spelt as numbers from the kernel's ABI and AMD's manual.
 
+#[cfg(feature = "replay")]
 mod file;
+#[cfg(feature = "host-records")]
 mod host;
 
 use super::*;
