@@ -2,9 +2,8 @@
 
 //! Keeps decoded instructions from one forecast to the next.
 
-use super::Stop;
 use super::compile::Compiler;
-use super::op::Op;
+use super::op::{Op, Stop};
 use super::overlay::{LINE, Overlay};
 use crate::guest::{Access, Linear};
 use crate::spec::x86::MAX_INSTRUCTION_LEN;

@@ -7,12 +7,11 @@
 
 use std::ops::Range;
 
-use super::Stop;
 use super::alu::{self, Flags, STATUS, mask, signed};
 use super::known::{Known, Part};
-use super::op::{Action, Arithmetic, BitTest, Op, Operand};
+use super::op::{Action, Arithmetic, BitTest, Op, Operand, Stop};
 use super::overlay::{LINE, Overlay};
-use super::vector::Vector;
+use super::ymm::Vector;
 use crate::guest::{Access, Linear};
 use crate::spec::x86::{RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
 

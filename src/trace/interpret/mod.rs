@@ -25,6 +25,7 @@ mod strings;
 mod tests;
 mod uses;
 mod vector;
+mod ymm;
 
 use std::ops::Range;
 
@@ -33,15 +34,11 @@ use self::execute::Execution;
 pub(crate) use self::known::Known;
 use self::op::{Place, Segment};
 use self::overlay::Overlay;
-use self::vector::Vector;
+use self::ymm::Vector;
 use super::step::{Step, Touch};
 use crate::guest::{Cpu, Linear};
 use crate::sample::Ring;
 use crate::spec::x86::{CR0_EM, CR0_TS, CR4_LA57, RFLAGS_AC, RFLAGS_TF};
-
-/// The next instruction is one for the vCPU itself.
-#[derive(Debug)]
-struct Stop;
 
 /// Forecasts the steps of one vCPU. Only [`Interpreter::new`] allocates.
 pub(crate) struct Interpreter {

@@ -224,3 +224,7 @@ pub(super) struct Op {
     /// Whether CR0 can make it fault.
     pub(super) uses_fpu: bool,
 }
+
+/// The next instruction is one for the vCPU itself.
+#[derive(Debug)]
+pub(super) struct Stop;

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::Stop;
+use super::op::Stop;
 use super::uses::Uses;
 use crate::guest::{Access, Cpu, Linear};
 use crate::sample::Ring;

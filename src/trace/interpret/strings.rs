@@ -4,11 +4,10 @@
 
 use std::ops::Range;
 
-use super::Stop;
 use super::alu;
 use super::execute::Execution;
 use super::known::Part;
-use super::op::{Repeat, Text};
+use super::op::{Repeat, Stop, Text};
 use crate::guest::Access;
 use crate::spec::x86::{RAX, RCX, RDI, RFLAGS_DF, RSI};
 

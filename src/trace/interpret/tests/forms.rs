@@ -16,7 +16,7 @@ use super::super::alu::{Flags, STATUS};
 use super::super::compile::Compiler;
 use super::super::op::{Action, Op};
 use super::super::overlay::LINE;
-use super::super::vector::Vector;
+use super::super::ymm::Vector;
 use crate::guest::{Access, Physical, Vcpu};
 use crate::sample::{Registers, Ring};
 use crate::spec::x86::{RCX, RFLAGS_DF, RFLAGS_IF};
