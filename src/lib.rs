@@ -53,7 +53,11 @@
 //! | Has an MSR filter | [`VmPmu::msr_ranges`] and [`VmPmu::msr_exit_reasons`] |
 //! | Has seccomp filters | [`Thread::syscalls`] |
 //! | Uses `SIGRTMIN + 1` | [`Config::kick_signal`] |
+//! | Reports metrics from another thread | [`VcpuPmu::stats_handle`] |
 //! | Has a debugger | [`VcpuPmu::set_guest_debug`] |
+//!
+//! The API takes types of [`kvm_ioctls`], [`kvm_bindings`] and [`vm_memory`], which are re-exported.
+//! A VMM with other versions of them gets "mismatched types" (E0308).
 //!
 //! # Cargo features
 //!
@@ -105,7 +109,8 @@ pub use kvm::{Syscall, Thread};
 #[cfg(feature = "replay")]
 pub use sampling::perf::file::ReplayError;
 pub use spec::models::Model;
-pub use stats::{Exits, Faults, Stats};
+pub use stats::{Exits, Faults, Stats, StatsHandle};
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub use testing::fuzz;
+pub use {kvm_bindings, kvm_ioctls, vm_memory};

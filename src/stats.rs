@@ -3,6 +3,7 @@
 //! What a PMU has done, and what it had to leave out.
 
 use std::ops::AddAssign;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Adds without overflowing, as a guest with a period of 1 chooses how fast some totals grow.
 trait Total {
@@ -112,5 +113,20 @@ totals! {
         host_events: u64,
         /// What went wrong with the host's counters.
         faults: Faults,
+    }
+}
+
+/// One vCPU's [`Stats`], for a thread that reports metrics. It may outlive the PMU.
+#[derive(Clone, Debug, Default)]
+pub struct StatsHandle(Arc<Mutex<Stats>>);
+
+impl StatsHandle {
+    /// The totals. While the vCPU runs, they are at most about 30 ms old.
+    pub fn read(&self) -> Stats {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn publish(&self, stats: Stats) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
 }

@@ -61,6 +61,8 @@ const CLEARED: &[Bits] = &[
     PERF_CTR_CORE,
     // The CPL-qualified branch trace store.
     (FEATURES, 0, ECX, 1 << 4),
+    // A hybrid processor, on which Linux would look for a second PMU.
+    (STRUCTURED_FEATURES, 0, EDX, 1 << 15),
     // Processor Trace.
     (STRUCTURED_FEATURES, 0, EBX, 1 << 25),
     // Unwinding the #GP of RDPMC knows neither CET's shadow stack and branch tracking nor FRED.

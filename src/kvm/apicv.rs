@@ -10,9 +10,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kvm_ioctls::VcpuFd;
-
-use super::msr;
+use super::port::{Change, Port};
 
 const IA32_APIC_BASE: u32 = 0x1b;
 const APIC_BASE_ENABLE: u64 = 1 << 11;
@@ -24,16 +22,16 @@ const NEXT_PAGE: u64 = 1 << 12;
 pub(super) struct Apicv(AtomicBool);
 
 impl Apicv {
-    /// Moves the APIC of `vcpu` and puts it back, the first time. The guest cannot tell.
-    pub(super) fn inhibit(&self, vcpu: &VcpuFd) -> io::Result<()> {
+    /// Moves the vCPU's APIC and puts it back, the first time. The guest cannot tell.
+    pub(super) fn inhibit(&self, port: &mut dyn Port) -> io::Result<()> {
         if self.0.load(Ordering::Relaxed) {
             return Ok(());
         }
         // KVM ignores the address of a disabled APIC, so that leaves it to a later trace.
-        let base = msr::read(vcpu, IA32_APIC_BASE)?;
+        let base = port.msr(IA32_APIC_BASE)?;
         if let Some(base) = base.filter(|base| base & APIC_BASE_ENABLE != 0) {
-            msr::write(vcpu, IA32_APIC_BASE, base ^ NEXT_PAGE)?;
-            msr::write(vcpu, IA32_APIC_BASE, base)?;
+            port.apply(Change::Msr(IA32_APIC_BASE, base ^ NEXT_PAGE))?;
+            port.apply(Change::Msr(IA32_APIC_BASE, base))?;
             self.0.store(true, Ordering::Relaxed);
         }
         Ok(())

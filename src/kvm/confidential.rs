@@ -8,7 +8,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, VmFd};
 
-use super::Error;
+use super::error::Error;
 
 /// KVM has no call that returns a VM's type, but each confidential type leaves a trace.
 pub(super) fn refuse(vm: &VmFd) -> Result<(), Error> {

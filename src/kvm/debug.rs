@@ -6,14 +6,16 @@
 //! embedder's debugger, the RDPMC trap, what the tracer needs, the guest's own breakpoints, and
 //! what the tracer would like.
 
+use std::io;
+
 use kvm_bindings::{
     KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_INJECT_BP, KVM_GUESTDBG_INJECT_DB,
     KVM_GUESTDBG_SINGLESTEP, KVM_GUESTDBG_USE_HW_BP, kvm_debug_exit_arch, kvm_debugregs,
     kvm_guest_debug,
 };
-use kvm_ioctls::VcpuFd;
 
 use super::error::{Action, Error};
+use super::port::{Change, Port};
 use crate::spec::x86::VECTOR_DB;
 use crate::stats::Stats;
 use crate::trace::Watch;
@@ -127,8 +129,8 @@ impl Debug {
     }
 
     /// Reads the guest's own debug registers, whose writes cause no exit.
-    pub(super) fn learn(&mut self, vcpu: &VcpuFd, stats: &mut Stats) -> Result<(), Error> {
-        let registers = vcpu.get_debug_regs().action("read the debug registers")?;
+    pub(super) fn learn(&mut self, port: &dyn Port, stats: &mut Stats) -> Result<(), Error> {
+        let registers = port.debug_registers().action("read the debug registers")?;
         let late = self.take_in(&registers);
         if late > 0 {
             stats.guest_breakpoints_late += late;
@@ -167,11 +169,11 @@ impl Debug {
     pub(super) fn guest_share(
         &mut self,
         dr6: u64,
-        vcpu: &VcpuFd,
+        port: &dyn Port,
         stats: &mut Stats,
     ) -> Result<Option<u64>, Error> {
         if self.hits(dr6).any(|owner| owner != Owner::Pmu) {
-            self.learn(vcpu, stats)?;
+            self.learn(port, stats)?;
         }
         Ok(self.share_of(dr6))
     }
@@ -192,22 +194,23 @@ impl Debug {
     }
 
     /// Raises #DB in the guest, with `share` in its DR6.
-    pub(super) fn inject(&self, vcpu: &VcpuFd, share: u64) -> Result<(), Error> {
-        let mut registers = vcpu.get_debug_regs().action("read the debug registers")?;
+    pub(super) fn inject(&self, port: &mut dyn Port, share: u64) -> Result<(), Error> {
+        let mut registers = port.debug_registers().action("read the debug registers")?;
         registers.dr6 = with_share(registers.dr6, share);
-        vcpu.set_debug_regs(&registers).action("write DR6")?;
-        match self.raise(vcpu, KVM_GUESTDBG_INJECT_DB) {
+        port.apply(Change::DebugRegs(&registers))
+            .action("write DR6")?;
+        match self.raise(port, KVM_GUESTDBG_INJECT_DB) {
             // Another exception is on its way in, which outranks this one.
-            Err(error) if error.errno() == libc::EBUSY => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(()),
             result => result.action("raise a debug exception"),
         }
     }
 
     /// Raises the exception that one of [`INJECTIONS`] names, and leaves the setup as it is.
-    pub(super) fn raise(&self, vcpu: &VcpuFd, injection: u32) -> Result<(), kvm_ioctls::Error> {
+    pub(super) fn raise(&self, port: &mut dyn Port, injection: u32) -> io::Result<()> {
         let mut setup = self.applied.unwrap_or_default();
         setup.control |= injection;
-        vcpu.set_guest_debug(&setup)
+        port.apply(Change::GuestDebug(&setup)).map(drop)
     }
 
     /// Whether a breakpoint that the guest would not hear of is set on the instruction at `pc`.
@@ -267,7 +270,7 @@ impl Debug {
     /// Tells KVM, if anything has changed. `trap` is the address of the RDPMC trap.
     pub(super) fn apply(
         &mut self,
-        vcpu: &VcpuFd,
+        port: &mut dyn Port,
         trap: Option<u64>,
         stats: &mut Stats,
     ) -> Result<(), Error> {
@@ -284,32 +287,48 @@ impl Debug {
         }
         self.displacing = displacing;
 
-        let mut setup = kvm_guest_debug {
-            control: self.embedder.control,
-            ..kvm_guest_debug::default()
-        };
-        for (number, slot) in self.slots.iter().enumerate() {
-            if let Some((breakpoint, _)) = slot {
-                setup.control |= KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP;
-                setup.arch.debugreg[number] = breakpoint.address;
-                setup.arch.debugreg[7] |=
-                    DR7_FIXED | 2 << (2 * number) | breakpoint.condition << (16 + 4 * number);
-            }
-        }
+        let mut setup = setup_of(self.embedder.control, &self.slots);
         if self.watch.block_interrupts {
             setup.control |= KVM_GUESTDBG_BLOCKIRQ;
         }
         // KVM forgets an embedder's single step whenever the registers are written.
         if self.applied != Some(setup) || self.is_stepping() {
-            match vcpu.set_guest_debug(&setup) {
-                Err(error) if error.errno() == libc::EINVAL => return Err(Error::Confidential),
-                result => result.action("set breakpoints")?,
-            }
+            port.apply(Change::GuestDebug(&setup))
+                .action("set breakpoints")?;
             self.applied = Some(setup);
         }
         self.settled = Some((trap, self.watch));
         Ok(())
     }
+}
+
+fn setup_of(control: u32, slots: &Slots) -> kvm_guest_debug {
+    let mut setup = kvm_guest_debug {
+        control,
+        ..kvm_guest_debug::default()
+    };
+    for (number, slot) in slots.iter().enumerate() {
+        if let Some((breakpoint, _)) = slot {
+            setup.control |= KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP;
+            setup.arch.debugreg[number] = breakpoint.address;
+            setup.arch.debugreg[7] |=
+                DR7_FIXED | 2 << (2 * number) | breakpoint.condition << (16 + 4 * number);
+        }
+    }
+    setup
+}
+
+/// A setup with one breakpoint, on the instruction at `address`.
+pub(super) fn stopping_at(address: u64) -> kvm_guest_debug {
+    setup_of(
+        0,
+        &[
+            Some((Breakpoint::code(address), Owner::Pmu)),
+            None,
+            None,
+            None,
+        ],
+    )
 }
 
 /// The guest's `dr6` after a debug exception for the causes in `share`.
@@ -335,100 +354,4 @@ fn embedder_slots(setup: &kvm_guest_debug) -> Slots {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Eight-byte write watchpoints at 0x1000, 0x2000 and so on.
-    fn watchpoints(count: usize) -> kvm_debugregs {
-        let mut registers = kvm_debugregs::default();
-        for number in 0..count {
-            registers.db[number] = 0x1000 * (number as u64 + 1);
-            registers.dr7 |= 2 << (2 * number) | 0b1001 << (16 + 4 * number);
-        }
-        registers
-    }
-
-    fn owners(debug: &Debug) -> Vec<Owner> {
-        debug.hits(DR6_HITS).collect()
-    }
-
-    #[test]
-    fn the_guest_gets_the_registers_that_are_not_needed() {
-        let mut debug = Debug::default();
-        assert_eq!(debug.take_in(&watchpoints(3)), 0);
-        debug.watch.wanted = [Some(0x30), None];
-        assert!(!debug.assign(Some(0x10)));
-        let guest = Owner::Guest;
-        assert_eq!(owners(&debug), [Owner::Pmu, guest(0), guest(1), guest(2)]);
-        debug.watch.needed = [Some(0x20), Some(0x10), None];
-        assert!(debug.assign(Some(0x10)));
-        assert_eq!(owners(&debug), [Owner::Pmu, Owner::Pmu, guest(0), guest(1)]);
-    }
-
-    #[test]
-    fn a_switched_out_watchpoint_is_late_only_once() {
-        let mut debug = Debug::default();
-        debug.assign(Some(0x10));
-        assert_eq!(debug.take_in(&watchpoints(1)), 1);
-        debug.take_in(&kvm_debugregs {
-            dr7: 0,
-            ..watchpoints(1)
-        });
-        debug.assign(Some(0x10));
-        assert_eq!(owners(&debug), [Owner::Pmu, Owner::Guest(0)]);
-        assert_eq!(debug.take_in(&watchpoints(1)), 0);
-    }
-
-    #[test]
-    fn a_watchpoint_that_came_and_went_between_looks_is_late() {
-        let mut debug = Debug::default();
-        debug.assign(Some(0x10));
-        let gone = kvm_debugregs {
-            dr7: 0,
-            ..watchpoints(2)
-        };
-        assert_eq!(debug.take_in(&gone), 2);
-        assert_eq!(debug.take_in(&gone), 0);
-    }
-
-    /// Linux takes a debug exception without any cause for INT1, and sends SIGTRAP.
-    #[test]
-    fn a_bus_lock_reaches_the_guest_as_one() {
-        const IDLE: u64 = 0xffff_0ff0;
-        let mut debug = Debug::default();
-        debug.assign(Some(0x10));
-        assert_eq!(debug.share_of(IDLE | 1), None);
-        assert_eq!(debug.share_of(IDLE), Some(0));
-        for cause in [1 << 11, 1 << 16] {
-            // Alone, and together with our own breakpoint.
-            for ours in [0, 1] {
-                let share = debug.share_of(IDLE & !cause | ours).unwrap();
-                assert_eq!(with_share(IDLE, share), IDLE & !cause);
-            }
-        }
-    }
-
-    #[test]
-    fn a_debugger_keeps_its_register_numbers_but_not_all_four() {
-        let mut setup = kvm_guest_debug {
-            control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_HW_BP,
-            ..kvm_guest_debug::default()
-        };
-        let mut debug = Debug::default();
-        setup.arch.debugreg[7] = 0xaa;
-        assert!(matches!(
-            debug.set_debugger(&setup),
-            Err(Error::DebugConflict(_))
-        ));
-        setup.arch.debugreg[7] = 0x02;
-        debug.set_debugger(&setup).unwrap();
-        debug.assign(Some(0x10));
-        let exit = |dr6| kvm_debug_exit_arch {
-            exception: VECTOR_DB.into(),
-            dr6,
-            ..kvm_debug_exit_arch::default()
-        };
-        assert!(debug.is_embedders(&exit(1)));
-        assert!(!debug.is_embedders(&exit(2)));
-    }
-}
+mod tests;

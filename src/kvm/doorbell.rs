@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::{io, mem, ptr};
 
 use kvm_bindings::kvm_run;
-use kvm_ioctls::VcpuFd;
 
 const OUR_BIT: u8 = 0x80;
 
@@ -80,7 +79,7 @@ unsafe impl Send for Doorbell {}
 unsafe impl Sync for Doorbell {}
 
 impl Doorbell {
-    pub(super) fn new(vcpu: &VcpuFd) -> io::Result<Arc<Self>> {
+    pub(super) fn new(vcpu: &impl AsRawFd) -> io::Result<Arc<Self>> {
         let (len, fd) = (size_of::<kvm_run>(), vcpu.as_raw_fd());
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: this makes a new mapping, at an address that the kernel chooses.
@@ -118,7 +117,7 @@ impl Doorbell {
         self.answer();
     }
 
-    fn ring(&self) {
+    pub(super) fn ring(&self) {
         if !self.retired.load(SeqCst) {
             self.rung.store(true, SeqCst);
             self.bar();

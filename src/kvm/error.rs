@@ -5,7 +5,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::Counters;
+use super::config::Counters;
 use crate::device::StateError;
 #[cfg(feature = "replay")]
 use crate::sampling::perf::file::ReplayError;

@@ -9,10 +9,11 @@ use std::time::Duration;
 use kvm_bindings::CpuId;
 use kvm_ioctls::Kvm;
 
-use super::records::{Findings, Supply};
+use super::config::{Config, Counters};
+use super::cpuid::leaves_of;
+use super::error::Error;
+use super::records::{Findings, RecordSource};
 use super::trial::Trial;
-use super::vm::leaves_of;
-use super::{Config, Counters, Error};
 use crate::counting::clock::{self, Pacer};
 #[cfg(feature = "tracer")]
 use crate::counting::exact;
@@ -67,6 +68,26 @@ impl Host {
         })
     }
 
+    /// The findings on a machine that has KVM and nothing else.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn without_pmu() -> Self {
+        Self {
+            trap_cost: Duration::from_micros(2),
+            clock_event: Ok(()),
+            pmu: Err(Unusable::NoPmu),
+            records: Findings::default(),
+        }
+    }
+
+    /// The same, with a PMU on which everything works.
+    #[cfg(test)]
+    pub(super) fn with_pmu(identity: Identity) -> Self {
+        Self {
+            pmu: Ok(Arc::new(HostPmu::flawless(identity))),
+            ..Self::without_pmu()
+        }
+    }
+
     pub(super) fn pmu(&self) -> Result<&Arc<HostPmu>, Error> {
         self.pmu.as_ref().map_err(|why| Error::NoSource {
             counters: Counters::Hardware,
@@ -103,7 +124,7 @@ impl Host {
         &self,
         cpuid: &CpuId,
         config: &Config,
-    ) -> Result<(Profile, Offer, Supply), Error> {
+    ) -> Result<(Profile, Offer, RecordSource), Error> {
         let identity = (config.model.map(Model::identity))
             .or_else(|| identity_of(&leaves_of(cpuid)))
             .ok_or(Error::Cpuid(
@@ -116,10 +137,10 @@ impl Host {
         }
         let counters = config.counters.unwrap_or_else(|| self.best_counters());
         let mut backed = self.backing(counters, identity, config)?;
-        let (mut supply, notes) = self.records.supply(counters, config)?;
+        let (mut record_source, notes) = self.records.choose(counters, config)?;
         backed.features = backed
             .features
-            .union(supply.features())
+            .union(record_source.features())
             .without(not_built());
         let pinned = Backing {
             features: backed
@@ -133,7 +154,7 @@ impl Host {
         let native = self
             .pmu()
             .is_ok_and(|pmu| pmu.machine.shares_codes_with(identity));
-        supply.fit(profile.features(), native);
+        record_source.fit(profile.features(), native);
         let profile = profile.refusing(|msr| match msr.index {
             MSR_PEBS_LD_LAT => {
                 !profile.features().contains(Feature::MemoryLevels) && !config.force_mem_loads
@@ -172,7 +193,7 @@ impl Host {
             notes: self.notes(counters, identity, config)?,
         };
         offer.notes.extend(notes);
-        Ok((profile, offer, supply))
+        Ok((profile, offer, record_source))
     }
 
     fn backing(

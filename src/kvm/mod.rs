@@ -5,18 +5,28 @@
 mod apicv;
 mod confidential;
 mod config;
+mod cpuid;
 mod debug;
 mod doorbell;
 mod error;
 #[cfg(any(test, fuzzing))]
+mod fake;
+#[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod host;
-mod msr;
+mod ioctl;
 mod pmi;
+mod port;
 mod rdpmc;
 mod records;
+mod run_loop;
+mod service;
+mod setup;
+mod shared;
 mod state;
 mod syscalls;
+#[cfg(all(test, feature = "tracer"))]
+mod tests;
 mod trial;
 mod vcpu;
 mod view;
@@ -25,7 +35,8 @@ mod vm;
 pub use config::{Config, Counters};
 pub use error::Error;
 pub use host::{Host, Offer};
+pub use run_loop::Claim;
 pub use state::VcpuState;
 pub use syscalls::{Syscall, Thread};
-pub use vcpu::{Claim, VcpuPmu};
+pub use vcpu::VcpuPmu;
 pub use vm::VmPmu;

@@ -8,8 +8,8 @@
 use std::time::{Duration, Instant};
 
 use kvm_bindings::kvm_segment;
-use kvm_ioctls::{SyncReg, VcpuFd};
 
+use super::port::Port;
 use crate::guest::{Cpu, Descriptor, Frame, Gate, Linear};
 use crate::sample::Ring;
 use crate::spec::x86::{CR4_PCE, MAX_INSTRUCTION_LEN, RCX, RFLAGS_IF, VECTOR_GP};
@@ -123,19 +123,17 @@ impl Rdpmc {
     }
 
     /// Resumes after the instruction, with `value` as its result.
-    pub(super) fn complete(&self, vcpu: &mut VcpuFd, value: u64) {
-        let (frame, sync) = (&self.frame, vcpu.sync_regs_mut());
-        (sync.regs.rax, sync.regs.rdx) = (value & 0xffff_ffff, value >> 32);
-        (sync.regs.rip, sync.regs.rsp) = (frame.rip, frame.rsp);
-        sync.regs.rflags = frame.rflags;
-        if frame.cs != sync.sregs.cs.selector {
-            sync.sregs.cs = segment(frame.cs, Some(self.code));
-            sync.sregs.ss = segment(frame.ss, self.stack);
+    pub(super) fn complete(&self, port: &mut dyn Port, value: u64) {
+        let (frame, regs) = (&self.frame, port.regs_mut());
+        (regs.rax, regs.rdx) = (value & 0xffff_ffff, value >> 32);
+        (regs.rip, regs.rsp, regs.rflags) = (frame.rip, frame.rsp, frame.rflags);
+        if frame.cs != port.registers().sregs.cs.selector {
+            let sregs = port.sregs_mut();
+            sregs.cs = segment(frame.cs, Some(self.code));
+            sregs.ss = segment(frame.ss, self.stack);
             // KVM never clears a bit here, and would take one as an interrupt to deliver again.
-            sync.sregs.interrupt_bitmap = [0; 4];
-            vcpu.set_sync_dirty_reg(SyncReg::SystemRegister);
+            sregs.interrupt_bitmap = [0; 4];
         }
-        vcpu.set_sync_dirty_reg(SyncReg::Register);
     }
 }
 

@@ -36,25 +36,25 @@ impl Findings {
     }
 
     /// The records of a VM, and the notes on them.
-    pub(super) fn supply(
+    pub(super) fn choose(
         &self,
         counters: Counters,
         config: &Config,
-    ) -> Result<(Supply, Vec<String>), Error> {
+    ) -> Result<(RecordSource, Vec<String>), Error> {
         if let Some(replay) = config.read_replay()? {
             return Ok(replay);
         }
         #[cfg(feature = "host-records")]
         if config.host_records && counters != Counters::Exact {
-            let mut trust = self.trust.clone();
+            let mut usable = self.usable.clone();
             if !config.events.allows_kind(EventKind::Loads) {
-                for (_, fields) in &mut trust.proven {
+                for (_, fields) in &mut usable.proven {
                     (fields.address, fields.levels) = (false, false);
                 }
             }
-            return Ok((Supply::Live(trust), self.notes.clone()));
+            return Ok((RecordSource::Host(usable), self.notes.clone()));
         }
-        Ok((Supply::None, Vec::new()))
+        Ok((RecordSource::None, Vec::new()))
     }
 }
 
@@ -70,18 +70,18 @@ impl Config {
 
     /// The recording, and a note on it.
     #[cfg(feature = "replay")]
-    fn read_replay(&self) -> Result<Option<(Supply, Vec<String>)>, Error> {
+    fn read_replay(&self) -> Result<Option<(RecordSource, Vec<String>)>, Error> {
         let Some(path) = self.replay.clone() else {
             return Ok(None);
         };
         let replay = Replay::open(&path).map_err(|source| Error::Replay { path, source })?;
         let (count, fields) = (replay.samples, replay.fields.names());
         let note = format!("the guest gets {count} samples of a recording, with {fields}");
-        Ok(Some((Supply::Replay(replay), vec![note])))
+        Ok(Some((RecordSource::Replay(replay), vec![note])))
     }
 
     #[cfg(not(feature = "replay"))]
-    fn read_replay(&self) -> Result<Option<(Supply, Vec<String>)>, Error> {
+    fn read_replay(&self) -> Result<Option<(RecordSource, Vec<String>)>, Error> {
         match self.replay {
             Some(_) => Err(Error::NotBuilt {
                 setting: "Config::replay",
@@ -93,21 +93,21 @@ impl Config {
 }
 
 /// Where a VM's records come from.
-pub(super) enum Supply {
+pub(super) enum RecordSource {
     None,
     #[cfg(feature = "host-records")]
-    Live(ProvenSamplers),
+    Host(ProvenSamplers),
     #[cfg(feature = "replay")]
     Replay(Replay),
 }
 
-impl Supply {
+impl RecordSource {
     /// What the records add to the tracer's features.
     pub(super) fn features(&self) -> Features {
         match self {
             Self::None => Features::default(),
             #[cfg(feature = "host-records")]
-            Self::Live(trust) => trust.features(),
+            Self::Host(usable) => usable.features(),
             #[cfg(feature = "replay")]
             Self::Replay(replay) => replay.fields.features(),
         }
@@ -117,9 +117,9 @@ impl Supply {
     /// event codes are the host's.
     pub(super) fn fit(&mut self, features: Features, native: bool) {
         #[cfg(feature = "host-records")]
-        if let Self::Live(trust) = self {
-            trust.limit(features);
-            trust.samplers.native = native;
+        if let Self::Host(usable) = self {
+            usable.limit(features);
+            usable.samplers.native = native;
         }
     }
 
@@ -128,9 +128,9 @@ impl Supply {
         match self {
             Self::None => None,
             #[cfg(feature = "host-records")]
-            Self::Live(trust) if trust.proven.is_empty() => None,
+            Self::Host(usable) if usable.proven.is_empty() => None,
             #[cfg(feature = "host-records")]
-            Self::Live(trust) => Some(Box::new(HostRecords::new(trust.clone(), kick, warnings))),
+            Self::Host(usable) => Some(Box::new(HostRecords::new(usable.clone(), kick, warnings))),
             #[cfg(feature = "replay")]
             Self::Replay(replay) => Some(Box::new(Replaying::new(replay.clone(), warnings))),
         }

@@ -11,15 +11,15 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, SyncReg, VcpuExit, VcpuFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
-use super::debug::Debug;
+use super::cpuid::{cpuid_of, leaves_of};
+use super::debug::stopping_at;
 use super::error::{Action, Error};
-use super::vm::{cpuid_of, disable_kvm_pmu, filter_msrs, leaves_of};
+use super::setup::{disable_kvm_pmu, filter_msrs};
 use crate::device::{Backing, Features, Profile};
 use crate::sample::CounterId;
 use crate::spec::intel::RDPMC_FIXED;
 use crate::spec::models::Model;
 use crate::spec::x86::{PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
-use crate::stats::Stats;
 
 const MEMORY: usize = 0x1_0000;
 const PML4: u64 = 0x1000;
@@ -199,7 +199,9 @@ impl Trial {
     fn check_rdpmc_of(&mut self, counter: u32) -> Result<(), Error> {
         // rdpmc; hlt
         self.load(&[0x0f, 0x33, 0xf4], counter)?;
-        Debug::default().apply(&self.vcpu, Some(GP_HANDLER), &mut Stats::default())?;
+        self.vcpu
+            .set_guest_debug(&stopping_at(GP_HANDLER))
+            .action("set a breakpoint")?;
         if self.run(|exit| matches!(exit, VcpuExit::Debug(debug) if debug.pc == GP_HANDLER))? {
             return Ok(());
         }

@@ -2,42 +2,17 @@
 
 //! A stopped KVM vCPU, as the device and the tracer see it.
 
-use std::sync::LazyLock;
+use kvm_bindings::{kvm_dtable, kvm_regs, kvm_sync_regs};
 
-use kvm_bindings::{
-    KVM_RUN_X86_GUEST_MODE, KVM_RUN_X86_SMM, Xsave, kvm_dtable, kvm_regs, kvm_sync_regs, kvm_xsave,
-};
-use kvm_ioctls::VcpuFd;
-
-use super::msr;
+use super::port::Port;
 use crate::guest::{Cpu, Paging, Physical, Table, Vcpu};
 use crate::sample::{Registers, Ring};
 
 const MSR_TSC: u32 = 0x10;
 const HLT: u8 = 0xf4;
 
-/// The bytes in an XSAVE area with all that the host's processor has, which no vCPU's exceeds.
-static XSAVE_SIZE: LazyLock<usize> = LazyLock::new(|| {
-    #[allow(unused_unsafe, reason = "the intrinsic is safe only in newer Rust")]
-    // SAFETY: every x86-64 processor has CPUID, and any leaf may be read.
-    let leaf = unsafe { std::arch::x86_64::__cpuid_count(0xd, 0) };
-    leaf.ecx as usize
-});
-
-/// Whether the vCPU last stopped in a guest of the guest's own, or in system-management mode.
-/// Its addresses then refer to other memory than the VM's.
-pub(super) fn is_elsewhere(vcpu: &mut VcpuFd) -> bool {
-    u32::from(vcpu.get_kvm_run().flags) & (KVM_RUN_X86_GUEST_MODE | KVM_RUN_X86_SMM) != 0
-}
-
-/// Whether KVM holds an exception for the vCPU, which writing its registers would discard.
-pub(super) fn has_exception(vcpu: &VcpuFd) -> bool {
-    let events = vcpu.get_vcpu_events();
-    events.map_or(true, |e| e.exception.injected | e.exception.pending != 0)
-}
-
 /// The registers that KVM left in the run structure.
-pub(super) fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
+fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
     let (r, s): (&kvm_regs, _) = (&sync.regs, &sync.sregs);
     let table = |table: &kvm_dtable| Table {
         base: table.base,
@@ -78,7 +53,7 @@ pub(super) fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
 }
 
 pub(super) struct View<'a> {
-    fd: &'a VcpuFd,
+    port: &'a dyn Port,
     memory: &'a dyn Physical,
     cpu: Cpu,
     /// Whether no trace may start.
@@ -86,15 +61,15 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    pub(super) fn new(fd: &'a mut VcpuFd, memory: &'a dyn Physical) -> Self {
-        let mut cpu = cpu_of(fd.sync_regs_mut());
-        let off_limits = is_elsewhere(fd);
+    pub(super) fn new(port: &'a mut dyn Port, memory: &'a dyn Physical) -> Self {
+        let mut cpu = cpu_of(port.registers());
+        let off_limits = port.is_elsewhere();
         if off_limits {
             // Outside long mode no address translates, so nothing is read or written.
             cpu.paging.efer = 0;
         }
         Self {
-            fd,
+            port,
             memory,
             cpu,
             off_limits,
@@ -125,24 +100,11 @@ impl Vcpu for View<'_> {
     }
 
     fn msr(&self, index: u32) -> Option<u64> {
-        msr::read(self.fd, index).ok()?
+        self.port.msr(index).ok()?
     }
 
     fn xmm(&self) -> Option<[u128; 16]> {
-        // KVM_GET_FPU would return stale bytes for registers in their initial state.
-        let extra_words = XSAVE_SIZE
-            .saturating_sub(size_of::<kvm_xsave>())
-            .div_ceil(4);
-        let mut xsave = Xsave::new(extra_words).ok()?;
-        // SAFETY: `xsave` has room for every component that the host has.
-        unsafe { self.fd.get_xsave2(&mut xsave) }.ok()?;
-        let area = &xsave.as_fam_struct_ref().xsave.region;
-        Some(std::array::from_fn(|number| {
-            let words = &area[40 + 4 * number..][..4];
-            words
-                .iter()
-                .rfold(0, |xmm, word| xmm << 32 | u128::from(*word))
-        }))
+        self.port.xmm()
     }
 
     fn tsc(&self) -> Option<u64> {
@@ -152,7 +114,7 @@ impl Vcpu for View<'_> {
     fn is_traceable(&self) -> bool {
         !self.off_limits
             && !self.follows_halt()
-            && self.fd.get_vcpu_events().is_ok_and(|events| {
+            && self.port.events().is_ok_and(|events| {
                 let exception = events.exception.injected | events.exception.pending;
                 exception | events.interrupt.injected | events.nmi.injected == 0
             })

@@ -165,6 +165,18 @@ impl HostPmu {
         })
     }
 
+    #[cfg(test)]
+    pub(crate) fn flawless(identity: Identity) -> Self {
+        let pmus = vec![4; 1 + usize::from(identity.is_hybrid())];
+        Self {
+            machine: Machine { identity, pmus },
+            kernel: true,
+            general: 6,
+            beside_fixed: 6,
+            broken: BTreeMap::new(),
+        }
+    }
+
     /// The counters that the guest's events can have, laid out as in IA32_PERF_GLOBAL_CTRL.
     pub(super) fn available(&self) -> u64 {
         let general = (1 << self.general) - 1;

@@ -123,7 +123,7 @@ fn models_have_their_silicons_signature_and_counters() {
 fn the_patch_changes_only_the_documented_bits() {
     let documented = |function, index| match (function, index) {
         (1, _) => [0, 0, 1 << 2 | 1 << 4 | 1 << 15, 1 << 21],
-        (7, 0) => [0, 1 << 25, 1 << 7, 1 << 19 | 1 << 20],
+        (7, 0) => [0, 1 << 25, 1 << 7, 1 << 15 | 1 << 19 | 1 << 20],
         (7, 1) => [1 << 8 | 1 << 17, 0, 0, 0],
         (0xd, 1) => [0, 0, 0x9900, 0],
         (0xd, 8 | 11 | 12 | 15) | (0xa | 0x14 | 0x1c | 0x23 | 0x8000_001b | 0x8000_0022, _) => {

@@ -41,7 +41,7 @@ const SLOW: u32 = 2000;
 /// What the host's samplers make of a guest.
 #[derive(Clone, Debug, Default)]
 pub(in crate::kvm) struct Findings {
-    pub(super) trust: ProvenSamplers,
+    pub(super) usable: ProvenSamplers,
     /// One line for each sampler.
     pub(super) notes: Vec<String>,
 }
@@ -65,8 +65,8 @@ impl Findings {
                 Err(reason) => format!("the host's {sampler} is not used: {reason}"),
             });
         }
-        let trust = ProvenSamplers { samplers, proven };
-        Ok(Self { trust, notes })
+        let usable = ProvenSamplers { samplers, proven };
+        Ok(Self { usable, notes })
     }
 }
 

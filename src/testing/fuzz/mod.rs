@@ -14,9 +14,9 @@ pub use self::paging::paging;
 #[cfg(feature = "tracer")]
 pub use self::tracer::tracer;
 pub use crate::device::fuzz::msrs;
-pub use crate::kvm::fuzz::rdpmc;
 #[cfg(feature = "serde")]
 pub use crate::kvm::fuzz::restore;
+pub use crate::kvm::fuzz::{exits, rdpmc};
 #[cfg(all(feature = "host-records", feature = "replay"))]
 pub use crate::sampling::records::fuzz::{recording, ring};
 #[cfg(feature = "tracer")]
@@ -42,6 +42,12 @@ mod tests {
     fn a_guest_cannot_upset_the_device_or_tell_that_it_migrates() {
         let samples = seeded(150, 12_000, msrs);
         assert!(samples > 1000, "{samples} samples");
+    }
+
+    #[test]
+    fn no_exit_disturbs_the_guest_or_a_debugger() {
+        let served = seeded(200, 1500, exits);
+        assert!(served > 5000, "{served} exits");
     }
 
     #[test]

@@ -5,22 +5,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS};
-use kvm_ioctls::{SyncReg, VcpuFd};
-
+use super::debug::{DR6_BS, Debug};
+use super::error::{Action, Error};
+use super::pmi;
+use super::port::{Change, Port};
+use super::rdpmc::{Rdpmc, Trap};
+use super::shared::Shared;
+use super::state::VcpuState;
+use super::view::View;
 use crate::counting::{Driver, Unbound};
 use crate::device::Device;
 use crate::guest::{Physical, Vcpu};
-use crate::kvm::debug::{DR6_BS, Debug};
-use crate::kvm::error::{Action, Error};
-use crate::kvm::rdpmc::{Rdpmc, Trap};
-use crate::kvm::view::{View, has_exception, is_elsewhere};
-use crate::kvm::vm::Shared;
-use crate::kvm::{VcpuState, msr, pmi};
 use crate::sample::Ring;
 use crate::sampling::Stop;
 use crate::spec::x86::{RFLAGS_RF, RFLAGS_TF};
-use crate::stats::Stats;
+use crate::stats::{Stats, StatsHandle};
 use crate::sys::{Kick, Timer};
 use crate::trace::Watch;
 
@@ -40,7 +39,7 @@ pub(super) enum Work {
     Look(Stop),
 }
 
-/// The part of a vCPU's PMU that does not depend on the type of guest memory.
+/// A vCPU's device, its source, and its share of the debug registers.
 pub(super) struct Core {
     shared: Arc<Shared>,
     pub(super) device: Device,
@@ -53,6 +52,7 @@ pub(super) struct Core {
     /// When the vCPU last stopped.
     now: Instant,
     stats: Stats,
+    pub(super) published: StatsHandle,
 }
 
 impl Core {
@@ -68,6 +68,7 @@ impl Core {
             looked: now,
             now,
             stats: Stats::default(),
+            published: StatsHandle::default(),
             shared,
         }
     }
@@ -95,12 +96,14 @@ impl Core {
         Ok(())
     }
 
+    /// Brings the totals up to date, for their handles too.
     pub(super) fn stats(&mut self) -> Stats {
         let tally = self.device.take_tally();
         self.stats.samples += tally.samples;
         self.stats.repeated += tally.repeated;
         self.stats.dropped = self.stats.dropped.saturating_add(tally.dropped);
         self.stats += self.driver.take_stats();
+        self.published.publish(self.stats);
         self.stats
     }
 
@@ -124,7 +127,10 @@ impl Core {
             .is_armed()
             .then(|| self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL);
         let close = (self.alarm_at.zip(wanted)).is_some_and(|(at, wanted)| {
-            at.max(wanted) - at.min(wanted) < LOOK_SLACK || at <= now && wanted <= now
+            // An early alarm can wait for a later exit to move it.
+            (now + LOOK_SLACK..wanted).contains(&at)
+                || at.max(wanted) - at.min(wanted) < LOOK_SLACK
+                || at <= now && wanted <= now
         });
         if let Some(alarm) = self.alarm.as_ref().filter(|_| !close) {
             alarm.set(wanted.map(|at| at - now)).action("set a timer")?;
@@ -138,22 +144,22 @@ impl Core {
     pub(super) fn serve(
         &mut self,
         work: Work,
-        vcpu: &mut VcpuFd,
+        port: &mut dyn Port,
         memory: &dyn Physical,
     ) -> Result<(), Error> {
         let mut owed = None;
-        if !is_elsewhere(vcpu) {
-            let view = View::new(vcpu, memory);
+        if !port.is_elsewhere() {
+            let view = View::new(port, memory);
             let thorough = matches!(work, Work::Look(_));
             self.trap
                 .track(self.now, view.cpu(), &view.linear(), thorough);
         }
         let why = match work {
-            Work::Read(index) => self.access(vcpu, index, None)?,
-            Work::Write(index, value) => self.access(vcpu, index, Some(value))?,
+            Work::Read(index) => self.access(port, index, None)?,
+            Work::Write(index, value) => self.access(port, index, Some(value))?,
             Work::Debug(dr6) => {
-                owed = self.guest_share(dr6, vcpu, memory)?;
-                if self.emulate_rdpmc(vcpu, memory, &mut owed) {
+                owed = self.guest_share(dr6, port, memory)?;
+                if self.emulate_rdpmc(port, memory, &mut owed) {
                     self.stats.exits.rdpmc += 1;
                 } else {
                     self.stats.exits.debug += 1;
@@ -163,51 +169,60 @@ impl Core {
             Work::Look(why) => {
                 self.stats.exits.kick += u64::from(why == Stop::Kick);
                 // A trace must not start by stepping over the trap.
-                self.emulate_rdpmc(vcpu, memory, &mut owed);
-                self.look(vcpu, memory, why)?;
+                self.emulate_rdpmc(port, memory, &mut owed);
+                self.look(port, memory, why)?;
                 why
             }
         };
         let why = owed.map_or(why, |_| Stop::GuestTrap);
 
-        let view = View::new(vcpu, memory).forbid_traces(self.debug.has_debugger());
+        let view = View::new(port, memory).forbid_traces(self.debug.has_debugger());
         let pc = view.cpu().pc();
         self.driver.stopped(why, self.now, &view, &mut self.device);
         let watch = self.driver.take_watch();
         self.debug.watch = watch.unwrap_or(self.debug.watch);
         if self.debug.is_stepping() {
             // KVM steps only from where the vCPU stands when it is told to.
-            flush_registers(vcpu)?;
+            port.flush_registers()?;
         }
-        self.apply_debug(vcpu)?;
+        self.apply_debug(port)?;
 
         if let Some(share) = owed {
             // Writing the registers later would discard the exception.
-            flush_registers(vcpu)?;
-            self.debug.inject(vcpu, share)?;
+            port.flush_registers()?;
+            self.debug.inject(port, share)?;
         } else if why == Stop::Breakpoint || watch.is_some() && why != Stop::Msr {
             let stop_here = watch.is_some_and(|watch| watch.stop_here);
             if (stop_here || self.debug.stops_at(pc))
-                && (why == Stop::Breakpoint || !has_exception(vcpu))
+                && (why == Stop::Breakpoint || !port.has_exception())
             {
-                set_resume_flag(vcpu, !stop_here);
+                set_resume_flag(port, !stop_here);
             }
         }
         while let Some(unmeasured) = self.device.take_unmeasured() {
             self.shared.warnings.once_for(unmeasured as u64, unmeasured);
         }
-        self.deliver_pmis(vcpu)
+        self.deliver_pmis(port)?;
+        if matches!(work, Work::Look(_)) {
+            self.stats();
+        }
+        Ok(())
     }
 
-    pub(super) fn apply_debug(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
+    pub(super) fn apply_debug(&mut self, port: &mut dyn Port) -> Result<(), Error> {
         if self.debug.watch.block_interrupts {
-            self.shared.apicv.inhibit(vcpu).action("switch APICv off")?;
+            self.shared.apicv.inhibit(port).action("switch APICv off")?;
         }
-        self.debug.apply(vcpu, self.trap.address(), &mut self.stats)
+        self.debug.apply(port, self.trap.address(), &mut self.stats)
     }
 
     /// Reads the MSR, or writes `value` to it.
-    fn access(&mut self, vcpu: &mut VcpuFd, index: u32, value: Option<u64>) -> Result<Stop, Error> {
+    fn access(
+        &mut self,
+        port: &mut dyn Port,
+        index: u32,
+        value: Option<u64>,
+    ) -> Result<Stop, Error> {
         self.stats.exits.msr += 1;
         let (was_armed, was_idle) = (self.trap.is_armed(), self.device.running().is_empty());
         let source = self.driver.source();
@@ -215,32 +230,34 @@ impl Core {
             Some(value) => self.device.write_msr(index, value, source).map(|()| value),
             None => self.device.read_msr(index, source),
         };
-        let exit = &mut vcpu.get_kvm_run().__bindgen_anon_1;
+        let exit = &mut port.run().__bindgen_anon_1;
         exit.msr.error = outcome.is_err().into();
         exit.msr.data = outcome.unwrap_or(0);
         if let Some((index, value)) = self.device.take_forwarded() {
-            let taken = msr::write(vcpu, index, value).action("pass an MSR on to KVM")?;
-            vcpu.get_kvm_run().__bindgen_anon_1.msr.error = (!taken).into();
+            let taken = port
+                .apply(Change::Msr(index, value))
+                .action("pass an MSR on to KVM")?;
+            port.run().__bindgen_anon_1.msr.error = (!taken).into();
         }
         self.trap.arm();
         // Linux starts a task's counters just after it has set the task's breakpoints.
         if !was_armed || was_idle && !self.device.running().is_empty() {
-            self.debug.learn(vcpu, &mut self.stats)?;
+            self.debug.learn(port, &mut self.stats)?;
             self.looked = self.now;
         }
         Ok(Stop::Msr)
     }
 
-    fn look(&mut self, vcpu: &mut VcpuFd, memory: &dyn Physical, why: Stop) -> Result<(), Error> {
+    fn look(&mut self, port: &mut dyn Port, memory: &dyn Physical, why: Stop) -> Result<(), Error> {
         if self.alarm_at.is_some_and(|at| at <= Instant::now()) {
             self.alarm_at = None;
         }
         if why == Stop::Pause || self.now - self.looked >= LOOK_INTERVAL - 2 * LOOK_SLACK {
-            self.debug.learn(vcpu, &mut self.stats)?;
+            self.debug.learn(port, &mut self.stats)?;
             self.looked = Instant::now();
         }
-        if why == Stop::Kick && !is_elsewhere(vcpu) {
-            let view = View::new(vcpu, memory);
+        if why == Stop::Kick && !port.is_elsewhere() {
+            let view = View::new(port, memory);
             let in_use = self.device.in_use() || self.device.has_buffer(&view.linear());
             self.trap.review(self.now, view.cpu(), in_use);
         }
@@ -250,17 +267,17 @@ impl Core {
     fn guest_share(
         &mut self,
         dr6: u64,
-        vcpu: &mut VcpuFd,
+        port: &mut dyn Port,
         memory: &dyn Physical,
     ) -> Result<Option<u64>, Error> {
-        let share = self.debug.guest_share(dr6, vcpu, &mut self.stats)?;
-        if share == Some(DR6_BS) && vcpu.sync_regs_mut().regs.rflags & RFLAGS_TF == 0 {
+        let share = self.debug.guest_share(dr6, port, &mut self.stats)?;
+        if share == Some(DR6_BS) && port.registers().regs.rflags & RFLAGS_TF == 0 {
             // kvm-amd steps the guest itself to find the moment for an NMI, and reports that too.
-            let events = vcpu.get_vcpu_events().action("read the pending events")?;
+            let events = port.events().action("read the pending events")?;
             return Ok(share.filter(|_| events.nmi.pending == 0));
         }
         if share == Some(0) {
-            skip_int1(vcpu, memory);
+            skip_int1(port, memory);
         }
         Ok(share)
     }
@@ -268,11 +285,11 @@ impl Core {
     /// Completes an RDPMC, if the vCPU stands at the trap because of one.
     fn emulate_rdpmc(
         &mut self,
-        vcpu: &mut VcpuFd,
+        port: &mut dyn Port,
         memory: &dyn Physical,
         owed: &mut Option<u64>,
     ) -> bool {
-        let view = View::new(vcpu, memory);
+        let view = View::new(port, memory);
         if Some(view.cpu().pc()) != self.trap.address() {
             return false;
         }
@@ -282,9 +299,9 @@ impl Core {
         let Ok(value) = self.device.rdpmc(rdpmc.ecx, self.driver.source()) else {
             return false;
         };
-        rdpmc.complete(vcpu, value);
+        rdpmc.complete(port, value);
         self.trap.arm();
-        let rflags = &mut vcpu.sync_regs_mut().regs.rflags;
+        let rflags = &mut port.regs_mut().rflags;
         if self.debug.is_stepping() {
             // The debugger's trap flag has leaked into the exception's frame.
             *rflags &= !RFLAGS_TF;
@@ -293,9 +310,9 @@ impl Core {
         true
     }
 
-    fn deliver_pmis(&mut self, vcpu: &mut VcpuFd) -> Result<(), Error> {
+    fn deliver_pmis(&mut self, port: &mut dyn Port) -> Result<(), Error> {
         while let Some(pmi) = self.device.take_pmi() {
-            let delivered = pmi::deliver(pmi, vcpu, &self.shared.vm).action("deliver a PMI")?;
+            let delivered = pmi::deliver(pmi, port).action("deliver a PMI")?;
             self.stats.pmis += u64::from(delivered);
         }
         Ok(())
@@ -303,36 +320,19 @@ impl Core {
 }
 
 /// kvm-intel reports an INT1 before it has retired, and the guest must see it after.
-fn skip_int1(vcpu: &mut VcpuFd, memory: &dyn Physical) {
-    let (view, mut opcode) = (View::new(vcpu, memory), [0]);
+fn skip_int1(port: &mut dyn Port, memory: &dyn Physical) {
+    let (view, mut opcode) = (View::new(port, memory), [0]);
     let read = view
         .linear()
         .read(view.cpu().pc(), &mut opcode, Ring::Kernel);
     if read.is_ok() && opcode == [INT1] {
-        let rip = &mut vcpu.sync_regs_mut().regs.rip;
+        let rip = &mut port.regs_mut().rip;
         *rip = rip.wrapping_add(1);
-        vcpu.set_sync_dirty_reg(SyncReg::Register);
     }
 }
 
-fn set_resume_flag(vcpu: &mut VcpuFd, set: bool) {
-    let rflags = &mut vcpu.sync_regs_mut().regs.rflags;
-    if (*rflags & RFLAGS_RF != 0) != set {
-        *rflags ^= RFLAGS_RF;
-        vcpu.set_sync_dirty_reg(SyncReg::Register);
+fn set_resume_flag(port: &mut dyn Port, set: bool) {
+    if (port.registers().regs.rflags & RFLAGS_RF != 0) != set {
+        port.regs_mut().rflags ^= RFLAGS_RF;
     }
-}
-
-/// Writes changed registers to KVM now, rather than at the next run.
-pub(super) fn flush_registers(vcpu: &mut VcpuFd) -> Result<(), Error> {
-    let (dirty, sync) = (vcpu.get_kvm_run().kvm_dirty_regs, vcpu.sync_regs());
-    if dirty & u64::from(KVM_SYNC_X86_REGS) != 0 {
-        vcpu.set_regs(&sync.regs).action("write the registers")?;
-        vcpu.clear_sync_dirty_reg(SyncReg::Register);
-    }
-    if dirty & u64::from(KVM_SYNC_X86_SREGS) != 0 {
-        vcpu.set_sregs(&sync.sregs).action("write the registers")?;
-        vcpu.clear_sync_dirty_reg(SyncReg::SystemRegister);
-    }
-    Ok(())
 }
