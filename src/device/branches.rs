@@ -20,6 +20,10 @@ impl Device {
         self.recording().map(|(_, filter)| filter)
     }
 
+    pub(crate) fn lbr_format(&self) -> Option<LbrFormat> {
+        self.profile.lbr()
+    }
+
     fn requested(&self) -> Option<(LbrFormat, BranchFilter)> {
         let format = self.profile.lbr()?;
         let filter = lbr::filter(format, &self.controls, self.branches.depth() as u8)?;

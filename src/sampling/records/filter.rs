@@ -34,7 +34,7 @@ fn reaches(vcpu: &dyn Vcpu, address: u64, access: Access) -> bool {
 }
 
 /// `branch` with its kind, if the guest's code holds it.
-fn confirm(branch: Branch, vcpu: &dyn Vcpu) -> Option<Branch> {
+pub(super) fn confirm(branch: Branch, vcpu: &dyn Vcpu) -> Option<Branch> {
     if ring_of(branch.from) != Ring::User || !reaches(vcpu, branch.to, Access::Execute) {
         return None;
     }

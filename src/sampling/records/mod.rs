@@ -7,7 +7,6 @@
 #[cfg(feature = "host-records")]
 mod event;
 mod fields;
-#[cfg(feature = "host-records")]
 mod filter;
 #[cfg(all(any(test, fuzzing), feature = "host-records", feature = "replay"))]
 pub(crate) mod fuzz;

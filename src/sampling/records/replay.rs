@@ -6,11 +6,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::fields::{Fields, recorded};
+use super::filter::confirm;
 use crate::device::Overflow;
-use crate::sample::{MemoryOp, Ring, Sample};
+use crate::sample::{Branch, BranchFilter, BranchKind, MemoryOp, Ring, Rings, Sample};
 use crate::sampling::perf::file::{self, PerfData, Place, ReplayError};
 use crate::sampling::provider::{Answer, Provider, Stopped};
 use crate::spec::event::EventKind;
+use crate::spec::lbr::LbrFormat;
 use crate::stats::Stats;
 use crate::warnings::Warnings;
 
@@ -127,12 +129,41 @@ impl Replaying {
             stats,
         }
     }
+
+    /// `branch` with a kind, if it has none and the guest would drop it for that.
+    ///
+    /// Linux takes a branch's kind from Arch LBR, or else from its own copy of the code. A file's
+    /// addresses are seldom the guest's.
+    fn typed(&self, branch: Branch, filter: BranchFilter, guest: &Stopped) -> Branch {
+        if branch.kind.is_some() {
+            return branch;
+        }
+        let format = guest.device.lbr_format();
+        confirm(branch, guest.vcpu).unwrap_or_else(|| match format {
+            Some(LbrFormat::Architectural) if filter.kinds == BranchFilter::ALL_KINDS => {
+                self.warnings.once(
+                    "the recording has no branch types, so perf shows them as COND; \
+                     perf record -j any,save_type would have saved them",
+                );
+                let kind = Some(BranchKind::Conditional);
+                Branch { kind, ..branch }
+            }
+            Some(LbrFormat::Legacy) if filter.rings == Rings::ALL => branch,
+            _ => {
+                self.warnings.once(
+                    "the guest drops replayed branches that are not in its own code; they reach \
+                     perf record -b under a Config::model with Arch LBR, such as srf",
+                );
+                branch
+            }
+        })
+    }
 }
 
 impl Provider for Replaying {
     /// The tracer gets no overflow that it would add to, so that no profile mixes the guest's
     /// samples with the file's.
-    fn ask(&mut self, overflow: &Overflow, _: &mut Stopped) -> Answer {
+    fn ask(&mut self, overflow: &Overflow, guest: &mut Stopped) -> Answer {
         let request = overflow.request;
         if !request.precise && request.branches.is_none() {
             return Answer::Pass;
@@ -147,7 +178,15 @@ impl Provider for Replaying {
             return Answer::Nothing;
         };
         let stack = sample.branches.take().unwrap_or_default();
-        sample.branches = request.branches.map(|filter| recorded(&stack, filter));
+        sample.branches = request.branches.map(|filter| {
+            let branches = stack.youngest_first().iter();
+            recorded(
+                &branches
+                    .map(|branch| self.typed(*branch, filter, guest))
+                    .collect(),
+                filter,
+            )
+        });
         self.stats.records += 1;
         Answer::Sample(sample)
     }
