@@ -89,6 +89,11 @@ impl Backlog {
         }
     }
 
+    /// That restart has left `events` of the next period on the counter.
+    pub(super) fn align(&mut self, events: u64) {
+        self.fraction = events;
+    }
+
     pub(crate) fn skips_periods(&self) -> bool {
         self.stride.is_some_and(|stride| stride > 1.0)
     }

@@ -323,6 +323,7 @@ impl Counter {
         let period = MODULUS - reset % MODULUS;
         self.backlog.restart(period, self.id == CounterId::IBS_OP);
         let overrun = self.settle(records);
+        self.backlog.align(overrun % period);
         self.load(reset % MODULUS + overrun % period, source);
     }
 

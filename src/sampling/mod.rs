@@ -15,6 +15,8 @@ mod rate_limit;
 #[cfg(any(feature = "host-records", feature = "replay"))]
 pub(crate) mod records;
 mod sampler;
+#[cfg(test)]
+mod tests;
 #[cfg(feature = "tracer")]
 mod traced;
 #[cfg(not(feature = "tracer"))]

@@ -10,9 +10,6 @@
 //! A stride takes a few samples to find, and a hostile guest could outwit it. So each sample is also
 //! followed by a pause in which no other starts.
 
-#[cfg(test)]
-mod tests;
-
 use std::time::{Duration, Instant};
 
 use super::provider::{Stop, Stopped};
@@ -217,6 +214,10 @@ impl RateLimiter {
         if profile.limited && profile.samples > 0 && !elapsed.is_zero() {
             // Bounded steps, which shrink, find the stride quickly and then hold it.
             let ideal = backlog.periods() * interval.div_duration_f64(elapsed);
+            if profile.samples < 4 {
+                // A very short period starts from what the pause has skipped anyway.
+                profile.stride = profile.stride.max(backlog.periods().min(ideal));
+            }
             let step = (ideal / profile.stride).clamp(1.0 / 8.0, 8.0);
             let gain = 1.0 / f64::from(profile.samples.min(STRIDE_MEMORY));
             profile.stride = (profile.stride * step.powf(gain)).clamp(1.0, 1e12);

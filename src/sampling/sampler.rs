@@ -2,9 +2,6 @@
 
 //! Takes each overflow from "due" to "delivered" or "dropped".
 
-#[cfg(test)]
-mod tests;
-
 use std::time::{Duration, Instant};
 
 use super::provider::{Answer, Provider, Stop, Stopped};

@@ -6,8 +6,6 @@ mod provider;
 mod retired;
 mod risk;
 mod search;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use provider::Traced;
 pub(crate) use retired::Retired;
