@@ -5,6 +5,8 @@
 //! It checks presence, the user, writable and no-execute bits, and canonical form. It sets no
 //! accessed or dirty bit, and knows neither protection keys nor SMAP.
 
+use std::sync::atomic::Ordering;
+
 use vm_memory::{Bytes, GuestAddress, GuestMemory};
 
 use crate::sample::Ring;
@@ -29,6 +31,13 @@ pub(crate) enum Fault {
 pub(crate) trait Physical {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Fault>;
 
+    /// Reads an aligned quadword in one access, as a processor reads a page-table entry.
+    fn load(&self, address: u64) -> Result<u64, Fault> {
+        let mut word = [0; 8];
+        self.read(address, &mut word)?;
+        Ok(u64::from_le_bytes(word))
+    }
+
     /// Writes `bytes`, and marks them dirty.
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault>;
 }
@@ -37,6 +46,10 @@ impl<M: GuestMemory> Physical for M {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Fault> {
         self.read_slice(bytes, GuestAddress(address))
             .map_err(|_| Fault::NotRam)
+    }
+
+    fn load(&self, address: u64) -> Result<u64, Fault> {
+        Bytes::load(self, GuestAddress(address), Ordering::Relaxed).map_err(|_| Fault::NotRam)
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
@@ -104,10 +117,7 @@ impl<'a> Linear<'a> {
 
         let mut table = self.paging.cr3 & PTE_ADDRESS;
         loop {
-            let mut entry = [0; 8];
-            self.physical
-                .read(table + (address >> shift & 0x1ff) * 8, &mut entry)?;
-            let entry = u64::from_le_bytes(entry);
+            let entry = self.physical.load(table + (address >> shift & 0x1ff) * 8)?;
             if entry & PTE_PRESENT == 0 {
                 return Err(Fault::NotPresent);
             }

@@ -35,6 +35,9 @@ const LONGEST_PERIOD: u64 = 50_000_000;
 /// The slowest that a timer polls an idle vCPU.
 const IDLE_WAIT: u64 = 4_000_000;
 
+/// A little more than the time between the timer ticks of a typical guest.
+const GUEST_TICK: Duration = Duration::from_micros(4500);
+
 /// What the clock backs.
 pub(crate) fn backing() -> Backing {
     let features = [
@@ -190,7 +193,12 @@ impl Clock {
         // A cpu-clock event repeats, and must leave the thread time to stop it.
         let wait = wait.max(Duration::from_nanos(SHORTEST_WAIT) + 4 * self.stopwatch.trap_cost());
         let close = |armed: Instant| armed + slack >= now + wait && armed <= now + wait + slack;
-        if !self.armed.is_some_and(close) {
+        // Exits put the deadline off, and a profile with a frequency has some at every timer tick.
+        let can_wait = |armed| (now + GUEST_TICK..now + wait).contains(&armed);
+        if !self
+            .armed
+            .is_some_and(|armed| close(armed) || can_wait(armed))
+        {
             self.pacer.set(Some(wait))?;
             self.armed = Some(now + wait);
         }
