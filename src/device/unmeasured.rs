@@ -28,7 +28,7 @@ unmeasured! {
     IbsLevels: "nothing measures the cache level, TLB result or latency of some IBS samples; if \
         perf is asked for them, it shows N/A, an L1 hit and 0",
     StoreSampling: "nothing measures cache levels, so mem-stores gives no samples; for data \
-        addresses, use perf record -d with the event all_stores",
+        addresses, use perf record -d -e L1-dcache-stores:P",
     Transactions: "nothing tells transactions from other code, so events with in_tx read zero",
     NestedGuests: "nothing tells the guest's own guests apart, so guest-only events read zero",
     L3Misses: "nothing measures L3 misses, so IBS with l3missonly gives no samples",

@@ -6,6 +6,7 @@
 //! status: from our guests through the [`mailbox`], and from the emulated host as a byte stream on a
 //! virtio serial port. After that, all that goes in is word that the time is up: see [`timeout`].
 
+mod hint;
 pub mod job;
 pub mod mailbox;
 mod message;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::hint::Hints;
 use super::message::{Kind, Sink};
 use super::unpack::unpack;
 use crate::exit::{self, CannotWrite, OutputClosed, TimedOut};
@@ -21,6 +22,7 @@ pub struct Receiver {
     out: Option<(PathBuf, File)>,
     stats: Option<File>,
     status: Option<u8>,
+    hints: Hints,
 }
 
 impl Receiver {
@@ -38,6 +40,7 @@ impl Receiver {
             out,
             stats: stats.transpose()?,
             status: None,
+            hints: Hints::default(),
         })
     }
 
@@ -76,7 +79,10 @@ impl Sink for Receiver {
     fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         match (kind, &mut self.out, &mut self.stats) {
             (Kind::Stdout, ..) => print(Output::Stdout, payload)?,
-            (Kind::Stderr, ..) => print(Output::Stderr, payload)?,
+            (Kind::Stderr, ..) => {
+                print(Output::Stderr, payload)?;
+                self.hints.after(payload).into_iter().for_each(output::say);
+            }
             (Kind::Exit, ..) => self.status = payload.first().copied(),
             (Kind::Files, Some((dir, archive)), _) => archive
                 .write_all(payload)
