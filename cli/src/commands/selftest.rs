@@ -159,7 +159,7 @@ fn boot_plan(mut plan: Plan, sink: &mut dyn Sink) -> Result<()> {
     let settings = Settings {
         exact: offer.counters == Counters::Exact,
         unbacked: offer.unhidden.iter().collect(),
-        require: required::cases(offer.model, offer.counters),
+        require: required::cases(offer.model, offer.counters, offer.features),
         cases: cases.collect::<Result<_>>()?,
         mailbox: true,
     };

@@ -1,57 +1,78 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The table of cases that must pass.
+//! The cases that must pass, given what the library offers the guest.
 
-use vm_pmu::{Counters, Model};
+use vm_pmu::{Counters, Feature, Features, Model};
 
-const TABLE: &str = include_str!("required.txt");
-const COLUMNS: [&str; 3] = ["clock", "exact", "hardware"];
+use super::guest::CASES;
 
-fn rows() -> impl Iterator<Item = Vec<&'static str>> {
-    let lines = TABLE.lines().filter(|l| l.starts_with(char::is_alphabetic));
-    lines.map(|line| line.split_whitespace().collect())
-}
-
-/// The cases that may not be skipped with this model and source.
-pub fn cases(model: Option<Model>, counters: Counters) -> Vec<&'static str> {
-    let Some(column) = COLUMNS.iter().position(|&c| c == counters.to_string()) else {
-        return Vec::new();
+/// The cases that may not be skipped.
+pub fn cases(model: Option<Model>, counters: Counters, features: Features) -> Vec<&'static str> {
+    let has = |feature| features.contains(feature);
+    let fixed = |number| model.is_some_and(|model| number < model.fixed_counters());
+    let pebs = has(Feature::Precise) && model.is_some_and(Model::has_pebs);
+    let is_required = |name: &&str| match *name {
+        "ref-cycles" | "fixed-2" => fixed(2) && has(Feature::RefCycles),
+        "instructions" => has(Feature::Instructions),
+        "branches" => has(Feature::Branches),
+        "branch-misses" => has(Feature::BranchMisses),
+        "cache-references" => has(Feature::CacheReferences),
+        "cache-misses" => has(Feature::CacheMisses),
+        "topdown" | "fixed-3" => fixed(3) && has(Feature::Topdown),
+        "rings" => counters != Counters::Exact,
+        // Linux knows the encoding on performance cores, which are those with a fourth counter.
+        "pseudo-encoding" => fixed(3) && has(Feature::Instructions),
+        "fixed-0" => fixed(0) && has(Feature::Instructions),
+        "fixed-1" | "pseudo-on-general" => fixed(1),
+        "pebs-basic" | "pebs-large" | "pebs-registers" | "pebs-xmm" => pebs,
+        "load-addresses" | "store-addresses" => pebs,
+        "pebs-branches" | "pebs-all-groups" => pebs && has(Feature::Lbr),
+        "ibs-op" | "ibs-addresses" | "ibs-fetch" => {
+            has(Feature::Precise) && model.is_some() && !pebs
+        }
+        "memory-levels" => has(Feature::MemoryLevels),
+        "lbr-order" | "lbr-filter" => has(Feature::Lbr),
+        "lbr-call-stack" => has(Feature::LbrCallStack),
+        "lbr-mispredict" => has(Feature::LbrMispredict),
+        "lbr-cycles" => has(Feature::LbrCycles),
+        "lbr-counters" => has(Feature::LbrCounters),
+        _ => true,
     };
-    let is_intel = model.is_some_and(|model| model.has_pebs());
-    let covers = |word| match word {
-        "all" => true,
-        "intel" => is_intel,
-        name => model.map(Model::name) == Some(name),
-    };
-    let required = rows().filter(|row| row[1 + column].split(',').any(covers));
-    required.map(|row| row[0]).collect()
+    CASES
+        .iter()
+        .map(|case| case.0)
+        .filter(is_required)
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::selftest::guest::CASES;
 
     #[test]
-    fn the_table_has_every_case_and_source() {
-        let names = Vec::from_iter(rows().map(|row| row[0]));
-        assert_eq!(names, CASES.map(|(name, _)| name));
-        for row in rows() {
-            assert_eq!(row.len(), 1 + COLUMNS.len(), "{row:?}");
-            for word in row[1..].iter().flat_map(|cell| cell.split(',')) {
-                let known = ["all", "intel", "-"].contains(&word) || word.parse::<Model>().is_ok();
-                assert!(known, "{row:?}");
-            }
-        }
-        for &counters in Counters::ALL {
-            assert!(cases(None, counters).contains(&"cycles"), "{counters}");
+    fn every_case_is_required_of_some_model_on_a_host_that_backs_all() {
+        let all = Features::from_iter(Feature::ALL.iter().copied());
+        let of = |model: &Model| cases(Some(*model), Counters::Hardware, all);
+        let required = Vec::from_iter(Model::ALL.iter().flat_map(of));
+        for (name, _) in CASES {
+            assert!(required.contains(&name), "{name}");
         }
     }
 
     #[test]
-    fn rows_apply_to_their_models() {
-        let has = |model, case| cases(model, Counters::Exact).contains(&case);
-        assert!(has(Some(Model::Srf), "pebs-basic") && has(Some(Model::Zen4), "ibs-op"));
-        assert!(!has(Some(Model::Zen4), "pebs-basic") && !has(None, "lbr-order"));
+    fn precise_cases_follow_the_vendor() {
+        let features = Features::from_iter([Feature::Precise]);
+        for (model, pebs, ibs) in [
+            (Some(Model::Srf), true, false),
+            (Some(Model::Zen5), false, true),
+            (None, false, false),
+        ] {
+            let cases = cases(model, Counters::Clock, features);
+            assert_eq!(
+                ["pebs-basic", "ibs-op"].map(|c| cases.contains(&c)),
+                [pebs, ibs]
+            );
+            assert!(cases.contains(&"cycles") && !cases.contains(&"lbr-order"));
+        }
     }
 }

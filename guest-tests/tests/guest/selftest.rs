@@ -15,11 +15,12 @@ fn results(tap: &str) -> Vec<&str> {
     tap.lines().filter(is_result).collect()
 }
 
-/// The number of cases, by the table of those that must pass.
+/// The number of cases, by the manual's table.
 fn cases() -> usize {
-    let table = read_text(repository().join("cli/src/selftest/required.txt"));
-    let rows = table.lines().filter(|l| l.starts_with(char::is_alphabetic));
-    rows.count()
+    let manual = read_text(repository().join("docs/selftest.md"));
+    let (_, table) = manual.split_once("| Case | Demands |").unwrap();
+    let rows = table.lines().skip(2).map_while(|row| row.split('|').nth(1));
+    rows.map(|names| names.split(',').count()).sum()
 }
 
 fn assert_passes(name: &str, model: &str, source: &str, options: &[&str]) {

@@ -60,6 +60,11 @@ impl Model {
         self.generation().pebs.is_some()
     }
 
+    /// The number of its fixed counters.
+    pub fn fixed_counters(self) -> u8 {
+        self.generation().fixed_counters
+    }
+
     pub(crate) fn of(generation: &Generation) -> Option<Self> {
         (Self::ALL.iter().copied()).find(|model| model.name() == generation.name)
     }

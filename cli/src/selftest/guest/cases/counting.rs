@@ -57,13 +57,15 @@ pub fn check_time(settings: &Settings, attr: Attr, least: u64, most: u64) -> Res
     Ok(seen)
 }
 
+/// A PMU that cannot count instructions has only time to go by. Real cycles follow the turbo.
 pub fn check_cycles(settings: &Settings, attr: Attr) -> Result<String> {
-    check_time(settings, attr, 10, 400)
+    let most = need_instructions(settings).map_or(105, |()| 300);
+    check_time(settings, attr, 40, most)
 }
 
 pub fn check_ref_cycles(settings: &Settings, attr: Attr) -> Result<String> {
     settings.backed(Feature::RefCycles)?;
-    check_time(settings, attr, 20, 105)
+    check_time(settings, attr, 40, 105)
 }
 
 /// Skips the case unless the PMU counts instructions. Their raw encodings open regardless.

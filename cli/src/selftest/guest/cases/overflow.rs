@@ -4,6 +4,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use vm_pmu::Feature;
 
 use super::branches;
 use super::counting::{FIXED, check_cycles, check_instructions, check_ref_cycles, check_time};
@@ -70,7 +71,9 @@ pub fn fixed<const N: u32>(settings: &Settings) -> Result<String> {
         0 => event::raw(0x00c0),
         1 => event::raw(0x003c),
         2 => event::raw(0x0300),
-        _ => claims::named_event("slots")?,
+        _ => settings
+            .backed(Feature::Topdown)
+            .and(claims::named_event("slots"))?,
     };
     let counted = match N {
         0 => check_instructions(settings, &[attr]),

@@ -13,7 +13,7 @@ use vm_pmu::Feature;
 use super::branches;
 use crate::selftest::guest::claims;
 use crate::selftest::guest::event::{self, Attr};
-use crate::selftest::guest::measure::{Run, pebs, record, sampling};
+use crate::selftest::guest::measure::{Run, count, pebs, record, sampling};
 use crate::selftest::guest::programs::{Instruction, MARK, SPIN};
 use crate::selftest::guest::sample::Sample;
 use crate::selftest::settings::Settings;
@@ -22,6 +22,10 @@ use crate::selftest::skip::claimed;
 /// The bits of AX, R8, R9, R10 and R15 in `sample_regs_intr`, and of all XMM registers' halves.
 const GENERAL: u64 = 1 | 0b1000_0111 << 16;
 const XMM: u64 = 0xffff_ffff << 32;
+
+/// Intel's events for every load and every store, since Haswell.
+const ALL_LOADS: u64 = 0x81d0;
+const ALL_STORES: u64 = 0x82d0;
 
 fn ibs(settings: &Settings, pmu: &str, fields: u32) -> Result<Attr> {
     claimed(claims::has_driver(pmu), "IBS")?;
@@ -124,7 +128,7 @@ fn memory_event(settings: &Settings, name: &str, fields: u32) -> Result<Attr> {
 /// Memory, registers, XMM registers and branches share one record.
 pub fn pebs_all_groups(settings: &Settings) -> Result<String> {
     need_adaptive_pebs(settings)?;
-    let attr = memory_event(settings, "mem-loads", PERF_SAMPLE_ADDR)?;
+    let attr = pebs(settings, event::raw(ALL_LOADS), PERF_SAMPLE_ADDR)?;
     let attr = branches::stacks(settings, attr, branches::ANY)?;
     let mut branches = 0;
     let attrs = [with_registers(attr, GENERAL | XMM)];
@@ -142,12 +146,12 @@ pub fn pebs_all_groups(settings: &Settings) -> Result<String> {
 }
 
 pub fn load_addresses(settings: &Settings) -> Result<String> {
-    let attrs = [memory_event(settings, "mem-loads", PERF_SAMPLE_ADDR)?];
+    let attrs = [pebs(settings, event::raw(ALL_LOADS), PERF_SAMPLE_ADDR)?];
     check_samples(settings, &attrs, |s, known| check_address(s, known.load)).map(summary)
 }
 
 pub fn store_addresses(settings: &Settings) -> Result<String> {
-    let attrs = [memory_event(settings, "mem-stores", PERF_SAMPLE_ADDR)?];
+    let attrs = [pebs(settings, event::raw(ALL_STORES), PERF_SAMPLE_ADDR)?];
     check_samples(settings, &attrs, |s, known| check_address(s, known.store)).map(summary)
 }
 
@@ -190,10 +194,16 @@ pub fn ibs_addresses(settings: &Settings) -> Result<String> {
     anyhow::bail!("no sample is of a load or a store")
 }
 
-/// Fetches are of the program's code, though not only of what retires.
+/// Fetches are of the program's code, though not only of what retires. Linux offers the event
+/// with any IBS, so a PMU that does not claim it must give no sample.
 pub fn ibs_fetch(settings: &Settings) -> Result<String> {
     let attr = ibs(settings, "ibs_fetch", 0)?;
-    claimed(claims::cpuid(0x8000_001b).eax & 2 != 0, "fetch sampling")?;
+    if claims::cpuid(0x8000_001b).eax & 2 == 0 {
+        let samples = count(settings, &[attr], SPIN)?.samples.len();
+        let seen = format!("{samples} samples, and CPUID claims none");
+        ensure!(samples == 0, seen);
+        return Ok(seen);
+    }
     let run = record(settings, &[attr], SPIN)?;
     let is_near = |sample: &&Sample| (0..64).any(|n| Instruction::at(sample.ip + n).is_ok());
     let near = run.samples.iter().filter(is_near).count();
