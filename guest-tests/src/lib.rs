@@ -23,6 +23,7 @@
 mod cargo;
 mod command;
 mod execution;
+mod functions;
 mod measure;
 mod program;
 mod recording;

@@ -16,10 +16,11 @@ pub fn is_kernel(address: u64) -> bool {
     address >> 63 == 1
 }
 
-/// The percentage of the samples that fall in a function.
+/// The percentage of the events that fall in a function, as `perf report` weighs them.
 pub fn share(samples: &[Sample], symbol: &str) -> f64 {
-    let hits = samples.iter().filter(|s| s.symbol == symbol).count();
-    100.0 * hits as f64 / samples.len() as f64
+    let events = |sample: &Sample| sample.period as f64;
+    let inside = samples.iter().filter(|sample| sample.symbol == symbol);
+    100.0 * inside.map(events).sum::<f64>() / samples.iter().map(events).sum::<f64>()
 }
 
 /// The fields that every sample has.

@@ -3,12 +3,16 @@
 // Runs a command without its output, and prints one line of JSON: the label, the time that it took,
 // and this vCPU's PMU totals before and after. It needs root, one vCPU, and `vm-pmu run`.
 //
+// With $SAMPLES, it repeats the command until the PMU has taken that many.
+//
 // Usage: measure LABEL COMMAND...
 
 #include <err.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/io.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -39,9 +43,20 @@ static void read_totals(char *json)
     ioperm(STATS_PORT, 1, 0);
 }
 
+static long samples(const char *json)
+{
+    static const char key[] = "\"samples\":";
+    const char *found = strstr(json, key);
+
+    if (!found)
+        errx(1, "the totals have no samples");
+    return atol(found + strlen(key));
+}
+
 int main(int argc, char **argv)
 {
     posix_spawn_file_actions_t quiet;
+    const char *wanted = getenv("SAMPLES");
     pid_t child;
     int status;
 
@@ -52,13 +67,16 @@ int main(int argc, char **argv)
 
     read_totals(totals[0]);
     double start = seconds();
-    if (posix_spawnp(&child, argv[2], &quiet, NULL, argv + 2, environ) != 0 ||
-        waitpid(child, &status, 0) != child || status != 0)
-        errx(1, "%s failed", argv[2]);
-    double time = seconds() - start;
-    read_totals(totals[1]);
+        double time;
+    do {
+        if (posix_spawnp(&child, argv[2], &quiet, NULL, argv + 2, environ) != 0 ||
+            waitpid(child, &status, 0) != child || status != 0)
+            errx(1, "%s failed", argv[2]);
+        time = seconds() - start;
+        read_totals(totals[1]);
+    } while (wanted && samples(totals[1]) - samples(totals[0]) < atol(wanted));
 
-    printf("{\"label\":\"%s\",\"seconds\":%.6f,\"before\":%.*s,\"after\":%.*s}\n", argv[1], time,
+printf("{\"label\":\"%s\",\"seconds\":%.6f,\"before\":%.*s,\"after\":%.*s}\n", argv[1], time,
            STATS_SIZE, totals[0], STATS_SIZE, totals[1]);
     return 0;
 }

@@ -2,7 +2,7 @@
 
 //! Judgements of a profile that more than one topic needs.
 
-use vm_pmu_guest_tests::{Branch, Program, Recording, Sample, is_kernel, share};
+use vm_pmu_guest_tests::{Branch, Program, Recording, Sample, execution, is_kernel, share};
 
 /// The depth of the LBR.
 pub const FULL_STACK: usize = 32;
@@ -38,6 +38,24 @@ pub fn assert_hot_ranking(samples: &[Sample]) {
         "{first:.1}% and {second:.1}% of {} samples",
         samples.len()
     );
+}
+
+/// Asserts that a profile of `mixed` is within `points` of its shares of instructions.
+#[track_caller]
+pub fn assert_mixed_shares(samples: &[Sample], points: f64) {
+    let (program, steps) = (Program::workload("mixed"), execution("mixed", &[]));
+    let starts = ["tight", "straight", "branchy"].map(|name| (name, program.symbol(name)));
+    for (index, (name, start)) in starts.into_iter().enumerate() {
+        let end = starts.get(index + 1).map_or(u64::MAX, |next| next.1);
+        let inside = steps.iter().filter(|step| (start..end).contains(&step.ip));
+        let exact = 100.0 * inside.count() as f64 / steps.len() as f64;
+        let sampled = share(samples, name);
+        println!(
+            "{name}: {sampled:.1}% for {exact:.1}%, of {} samples",
+            samples.len()
+        );
+        assert!((sampled - exact).abs() < points);
+    }
 }
 
 /// Asserts that each sample in user space is at an instruction of the program.

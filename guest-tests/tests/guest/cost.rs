@@ -3,10 +3,10 @@
 //! Profiling takes few exits, and looking ahead changes no result.
 
 use vm_pmu_guest_tests::{
-    ALL_EXITS, Measurement, Plan, Program, Suite, TEXT_PROGRAMS, TEXTS, execution,
-    measure_programs, share, tsc_hz,
+    ALL_EXITS, Measurement, Plan, Program, Suite, TEXT_PROGRAMS, TEXTS, measure_programs, tsc_hz,
 };
 
+use crate::checks::assert_mixed_shares;
 use crate::models::UNDISTURBED;
 
 /// About 100 KB of text keeps each program busy for a tenth of a second in the emulated host.
@@ -15,7 +15,7 @@ const SAMPLES: &[&str] = &["samples"];
 
 fn guest(plan: Plan, counters: &str) -> Plan {
     plan.options(["--counters", counters, "--cpus", "1", "--copy", TEXTS])
-        .workloads(["measure", "mixed", "unswitched"])
+        .workloads(["measure", "mixed", "skew", "unswitched"])
 }
 
 static CLOCK: Suite = Suite::new("cheap-clock", |plan| {
@@ -27,6 +27,10 @@ static CLOCK: Suite = Suite::new("cheap-clock", |plan| {
         .case("plain", record("cycles"))
         .case("precise", record("cycles:uP"))
         .case("branches", record("cycles:uP -b"))
+        .case(
+            "too-fast",
+            "perf record -qBN -e cycles:u -c 100000 perf stat -x ';' -e cycles:u measure run skew 500000",
+        )
         .case("idle", "sleep 2; measure idle sleep 1")
 });
 
@@ -107,7 +111,8 @@ fn overall(case: &str, names: &[&str], per: &[&str]) -> f64 {
 #[test]
 fn a_branch_stack_takes_few_debug_exits() {
     let exits = overall("branches", &["exits.debug"], SAMPLES);
-    assert!(exits <= 16.0, "{exits}");
+    println!("{exits}");
+    assert!(exits <= 4.0, "{exits}");
 }
 
 #[test]
@@ -136,6 +141,19 @@ fn a_plain_sample_takes_one_kick() {
 }
 
 #[test]
+fn each_period_is_a_sample_or_is_counted_as_dropped() {
+    let case = CLOCK.passed("too-fast");
+    let run = &Measurement::parse(&case.stdout_text())[0];
+    let periods = case.stat().count("cycles:u") as f64 / 100_000.0;
+    let accounted = run.total(&["samples", "dropped"]);
+    assert!(
+        (accounted / periods - 1.0).abs() < 0.15,
+        "{periods}: {run:?}"
+    );
+    assert!(run.total(&["dropped"]) > 0.0, "{run:?}");
+}
+
+#[test]
 fn a_guest_that_has_stopped_profiling_takes_no_exit() {
     let idle = &Measurement::parse(&CLOCK.passed("idle").stdout_text())[0];
     assert_eq!(idle.total(ALL_EXITS), 0.0, "{idle:?}");
@@ -158,7 +176,7 @@ fn forecasts_hold() {
 fn exact_counts_many_instructions_for_each_exit() {
     for run in measured(&EXACT, "count") {
         assert!(
-            run.ratio(&["instructions_traced"], ALL_EXITS) >= 50.0,
+            run.ratio(&["instructions_traced"], ALL_EXITS) >= 200.0,
             "{run:?}"
         );
     }
@@ -200,18 +218,7 @@ fn looking_ahead_and_stepping_agree_on_the_other_programs() {
 #[test]
 fn samples_are_unbiased() {
     let samples = EXACT.passed("mixed").recording().samples();
-    let (program, steps) = (Program::workload("mixed"), execution("mixed", &[]));
-    let starts = ["tight", "straight", "branchy"].map(|name| (name, program.symbol(name)));
-    for (index, (name, start)) in starts.into_iter().enumerate() {
-        let end = starts.get(index + 1).map_or(u64::MAX, |next| next.1);
-        let inside = steps.iter().filter(|step| (start..end).contains(&step.ip));
-        let exact = 100.0 * inside.count() as f64 / steps.len() as f64;
-        let sampled = share(&samples, name);
-        assert!(
-            (sampled - exact).abs() < 3.0,
-            "{name}: {sampled}, not {exact}"
-        );
-    }
+    assert_mixed_shares(&samples, 3.0);
 }
 
 #[test]

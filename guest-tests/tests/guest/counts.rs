@@ -4,6 +4,7 @@
 
 use vm_pmu_guest_tests::{Counts, Plan, Suite, execution};
 
+use crate::checks::assert_mixed_shares;
 use crate::models::{
     RECORD, SPR_EXACT, SPR_EXACT_ONCE, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, UNDISTURBED,
     ZEN4_EXACT, on_guests,
@@ -179,14 +180,28 @@ fn samples_fall_on_every_thousandth_instruction() {
 on_guests!(a_program_sampled_at_a_frequency_advances, [SPR_EXACT], long: [ZEN4_EXACT]);
 
 fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
-    let instructions = execution("mixed", &["twice"]).len();
     for case in ["frequency", "frequency-plain"] {
-        let samples = guest.passed(case).recording().samples();
-        let short = samples.iter().filter(|sample| sample.period < 200).count();
-        assert!(short >= 100, "{case}: {short} periods collapsed");
-        let spacing = instructions / samples.len();
-        assert!(spacing >= 1000, "{case}: {spacing}");
+        assert_mixed_shares(&guest.passed(case).recording().samples(), 20.0);
     }
     let samples = guest.passed("then-fixed").recording().samples().len() as u64;
     assert_eq!(samples, Counts::known("count_loop").instructions / 97);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_frequency_gives_the_shares_of_a_period() {
+    const CASES: [&str; 4] = ["-c 19997", "-F 997", "-F 997 -e instructions:u", "-q"];
+    static GUEST: Suite = Suite::new("exact-frequency", |plan| {
+        let plan = plan.options(["--counters", "exact"]).workloads(["mixed"]);
+        CASES.iter().fold(plan, |plan, options| {
+            plan.case(
+                options.replace([' ', '-'], "_"),
+                format!("{RECORD} {options} mixed $(seq 40)"),
+            )
+        })
+    });
+    for options in CASES {
+        let recording = GUEST.passed(&options.replace([' ', '-'], "_")).recording();
+        assert_mixed_shares(&recording.samples(), 5.0);
+    }
 }

@@ -26,6 +26,7 @@ static GUEST: Suite = Suite::new("hardware", |plan| {
     let metrics = SHARES.map(|share| share.0).join(",");
     let generic = "cycles,instructions,ref-cycles,branches,branch-misses,cache-misses";
     plan.host(ScriptedHost::default())
+        .options(["--model", "spr"])
         .workloads(["hot", "scripted"])
         .case("stat", format!("perf stat -x ';' -e {generic} hot 1"))
         .case("record", "perf record -e cycles:u -c 2000000 hot 2 3000000")
@@ -130,7 +131,7 @@ static FAULTY: Suite = Suite::new("hardware-faults", |plan| {
         ..ScriptedHost::default()
     };
     plan.host(host)
-        .options(["--events", "default,r02d1"])
+        .options(["--model", "spr", "--events", "default,r02d1"])
         .workloads(["hot", "scripted"])
         .case("reads-zero", stat("r01d1:u,r02d1:u,cycles:k,cycles"))
         .case("mediated", during(2, "branches:u"))
@@ -163,7 +164,7 @@ fn a_refused_event_names_the_option_that_allows_it() {
 #[test]
 fn another_models_event_is_not_passed_on() {
     assert_eq!(FAULTY.passed("reads-zero").stat().count("r02d1:u"), 0);
-    assert_reported("untranslated", "r02d1, so it reads zero: give the guest");
+    assert_reported("untranslated", "r02d1 reads 0, as this host has no equal");
 }
 
 #[test]
@@ -210,10 +211,10 @@ fn the_guest_gets_no_more_counters_than_the_host_has() {
 fn the_probe_says_what_each_host_lacks() {
     let script = r#"
         for script in metrics=0 counters=3 paranoid=2 paranoid=3 order=1 order=2 blind=1; do
-            SCRIPTED_HOST=$script vm-pmu probe --json >$script
+            SCRIPTED_HOST=$script vm-pmu probe --model spr --json >$script
         done
         umount /sys/bus/event_source/devices
-        vm-pmu probe --json >none
+        vm-pmu probe --model spr --json >none
     "#;
     let mut run = Run::preloadable("hardware-probe");
     ScriptedHost::default().enter(&mut run);

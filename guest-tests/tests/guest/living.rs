@@ -2,9 +2,6 @@
 
 //! The guest's own debuggers, watchdog, CPU hot-plug, 32-bit programs and kexec, beside its PMU.
 
-use std::path::PathBuf;
-use std::{env, fs};
-
 use vm_pmu_guest_tests::{Program, Recording, Run, Suite, read_text, workload};
 
 use crate::checks::{assert_real_ips, assert_true_stacks};
@@ -157,31 +154,16 @@ const KEXEC: &str = r#"
         "$2" "$1" /tmp/initramfs "$(cat /proc/cmdline) second-kernel"
 "#;
 
-/// The bzImage that `vm-pmu` has fetched.
-fn fetched_kernel() -> PathBuf {
-    let variable = |name| env::var_os(name).map(PathBuf::from);
-    let caches = variable("XDG_CACHE_HOME").unwrap_or(env::home_dir().unwrap().join(".cache"));
-    let cache = variable("VM_PMU_CACHE").unwrap_or(caches.join("vm-pmu"));
-    let entries = |dir| {
-        fs::read_dir(dir)
-            .into_iter()
-            .flatten()
-            .map(|entry| entry.unwrap().path())
-    };
-    let mut files = entries(cache).flat_map(|package| entries(package.join("boot")));
-    files
-        .find(|file| file.to_string_lossy().contains("/vmlinuz"))
-        .unwrap()
-}
-
 #[test]
 #[ignore = "long"]
 fn a_kernel_that_kexec_starts_in_mid_profile_can_profile() {
-    Run::new("kexec-fetch")
-        .args(["probe", "--host", "emulated"])
-        .output()
-        .success();
-    let files = [fetched_kernel(), workload("kexec"), workload("hot")];
+    let mut image = Run::new("kexec-image");
+    image.args(["image", "--out", "."]).output().success();
+    let files = [
+        image.dir().join("bzImage"),
+        workload("kexec"),
+        workload("hot"),
+    ];
     let mut run = Run::new("kexec");
     run.args(["run", "--out", "out", "--memory", "1G"]);
     for file in &files {

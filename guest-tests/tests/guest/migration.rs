@@ -60,7 +60,7 @@ fn baseline() -> Vec<String> {
     let host = |(general_counters, features): (u8, &[&str])| {
         let source =
             json!({"name": "exact", "general_counters": general_counters, "features": features});
-        let report = json!({"model": "spr", "counters": "clock", "sources": [source]});
+        let report = json!({"model": "srf", "counters": "clock", "sources": [source]});
         let file = dir.join(format!("{general_counters}.json"));
         fs::write(&file, report.to_string()).unwrap();
         format!("--baseline={}", file.display())

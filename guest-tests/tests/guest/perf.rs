@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use vm_pmu_guest_tests::{Branch, Case, Plan, Program, Recording, Suite, is_kernel};
+use vm_pmu_guest_tests::{Branch, Case, Plan, Program, Recording, Suite, is_kernel, tsc_hz};
 
 use crate::checks::{
     ROUNDS_FOR_SHARES, assert_hot_ranking, assert_hot_shares, assert_real_ips, assert_true_stacks,
@@ -145,8 +145,9 @@ fn stat_splits_cycles_by_ring(guest: &Suite) {
     assert!(all.abs_diff(user + kernel) < all / 10, "{stat:#?}");
 
     let milliseconds: f64 = stat.lines("task-clock")[0].value.parse().unwrap();
-    let gigahertz = all as f64 / milliseconds / 1e6;
-    assert!((0.5..7.0).contains(&gigahertz), "{stat:#?}");
+    // The guest's clock also runs while the host has taken its CPU away.
+    let share_of_tsc = all as f64 / (milliseconds / 1e3 * tsc_hz() as f64);
+    assert!((0.4..1.05).contains(&share_of_tsc), "{stat:#?}");
 }
 
 fn unbacked_event_is_not_supported(guest: &Suite) {
@@ -287,6 +288,4 @@ fn totals_cover_the_recordings(guest: &Suite) {
     ] {
         assert!(guest.total(name) >= recorded, "{name}: {}", guest.stats());
     }
-    // Some cases ask for more samples than a slow host can serve, so any number may be dropped.
-    assert!(guest.stats()["dropped"].is_u64(), "{}", guest.stats());
 }

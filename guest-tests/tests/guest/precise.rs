@@ -14,17 +14,21 @@ const REPORT: &str = "perf mem report --stdio -s symbol,symbol_daddr";
 const QUICK: &str = "-B -N --no-bpf-event";
 
 pub fn memory(plan: Plan) -> Plan {
-    plan.workloads(["fields"]).case(
-        "mem",
-        format!("perf mem record {QUICK} fields 60000000 && {REPORT}"),
-    )
+    plan.workloads(["fields"])
+        .options(["--force-mem-loads"])
+        .case(
+            "mem",
+            format!("perf mem record {QUICK} fields 60000000 && {REPORT}"),
+        )
 }
 
 pub fn memory_exactly(plan: Plan) -> Plan {
-    plan.workloads(["fields"]).case(
-        "mem",
-        format!("perf mem record {QUICK} -c 101 fields 3000 && {REPORT}"),
-    )
+    plan.workloads(["fields"])
+        .options(["--force-mem-loads"])
+        .case(
+            "mem",
+            format!("perf mem record {QUICK} -c 101 fields 3000 && {REPORT}"),
+        )
 }
 
 pub fn sharing(plan: Plan) -> Plan {

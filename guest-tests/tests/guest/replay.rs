@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use vm_pmu_guest_tests::{Plan, Recording, Run, Suite, repository, scratch};
+use vm_pmu_guest_tests::{Plan, Recording, Run, Suite, is_kernel, repository, scratch};
 
 const LOADS: &str = "skylake-load-latency.data";
 const INTEL_BRANCHES: &str = "skylake-pebs-lbr.data";
@@ -80,6 +80,13 @@ static OF_WRITTEN: Suite = Suite::new("replay-written", |plan| {
     replay(plan, "icx", WRITTEN.clone(), "mem record", BOTH_BUSY)
         .options(["--cpus", "2"])
         .case("branches", branches)
+});
+/// The file has no branch types, and none of its addresses is in the guest's code.
+static OF_WRITTEN_BY_DEFAULT: Suite = Suite::new("replay-untyped", |plan| {
+    plan.options(["--replay"])
+        .options([&*WRITTEN])
+        .workloads(["hot"])
+        .case("record", format!("perf record -BN -e cycles:upp -b {BUSY}"))
 });
 static OF_LOADS: Suite = Suite::new("replay-loads", |plan| {
     replay(plan, "icx", real(LOADS), "mem record", BUSY)
@@ -157,6 +164,17 @@ fn two_vcpus_get_each_branch_stack_once() {
     let guest = OF_WRITTEN.passed("branches").recording();
     assert_eq!(sorted(stacks(&guest)), sorted(expected));
     assert_eq!(OF_WRITTEN.total("records"), 24);
+}
+
+#[test]
+#[ignore = "long"]
+fn branches_without_a_type_reach_a_guest_that_asks_for_ring_3() {
+    let mut expected = stacks(&Recording::new(&*WRITTEN));
+    expected.retain(|stack| !is_kernel(stack[0].0));
+    assert_eq!(expected.len(), 3);
+    let guest = OF_WRITTEN_BY_DEFAULT.passed("record").recording();
+    assert_eq!(sorted(stacks(&guest)), sorted(expected));
+    assert!(OF_WRITTEN_BY_DEFAULT.host_log().contains("no branch types"));
 }
 
 #[test]

@@ -41,7 +41,7 @@ static GUEST_OF_INTEL: Suite = Suite::new("records-intel", |plan| {
     );
     let record = |options| format!("perf record {options} -c 30000000 loads");
     plan.host(host(ScriptedHost::default(), &script))
-        .options(["--events", "default,r20d1"])
+        .options(["--model", "spr", "--events", "default,r20d1"])
         .workloads(["loads"])
         .case(
             "miss",

@@ -10,7 +10,7 @@ use super::script::*;
 /// Probes once with each argument as the script.
 const PROBES: &str = r#"
     for script; do
-        SCRIPTED_RECORDS=$script vm-pmu probe --json >report-$((number += 1))
+        SCRIPTED_RECORDS=$script vm-pmu probe --model spr --json >report-$((number += 1))
     done
 "#;
 

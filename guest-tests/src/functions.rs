@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Shares of functions in any program, stripped or not.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use crate::command::stdout_of;
+use crate::{Recording, hex, is_kernel};
+
+/// Where a file's functions start, as offsets in it. Even a stripped one lists them, for unwinding.
+fn function_offsets(file: &str) -> Vec<u64> {
+    let readelf = |option| stdout_of(Command::new("readelf").args(["-W", option, file]));
+    let segments = readelf("--segments");
+    let code = segments.lines().find(|line| line.contains(" R E "));
+    let words = Vec::from_iter(code.unwrap().split_whitespace());
+    let base = hex(words[2]) - hex(words[1]);
+    let frames = readelf("--debug-dump=frames,no-follow-links");
+    let start = |line: &str| Some(hex(line.split_once(" pc=")?.1.split_once("..")?.0) - base);
+    let mut offsets = Vec::from_iter(frames.lines().filter_map(start));
+    offsets.sort_unstable();
+    offsets
+}
+
+impl Recording {
+    /// The percentage of ring 3's events in each function, which is named `FILE+OFFSET`.
+    #[track_caller]
+    pub fn function_shares(&self) -> BTreeMap<String, f64> {
+        let (mut files, mut periods) = (BTreeMap::new(), BTreeMap::<_, f64>::new());
+        for line in self.fields("period,ip,dso,dsoff") {
+            let (period, rest) = line.split_once(' ').unwrap();
+            let (ip, place) = rest.trim_start().split_once(' ').unwrap();
+            let function = match place.trim_matches(['(', ')']).rsplit_once('+') {
+                _ if is_kernel(hex(ip)) => continue,
+                Some((file, offset)) if file.starts_with('/') => {
+                    let starts = files.entry(file.to_owned());
+                    let starts: &Vec<u64> = starts.or_insert_with(|| function_offsets(file));
+                    let below = &starts[..starts.partition_point(|start| *start <= hex(offset))];
+                    format!("{file}+{:#x}", below.last().unwrap_or(&0))
+                }
+                _ => "elsewhere".into(),
+            };
+            *periods.entry(function).or_default() += period.parse::<f64>().unwrap();
+        }
+        let total: f64 = periods.values().sum();
+        periods
+            .values_mut()
+            .for_each(|period| *period *= 100.0 / total);
+        periods
+    }
+}

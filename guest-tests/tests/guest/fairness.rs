@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A sample of cycles falls where the time went, by the same guest's `cpu-clock`.
+
+use vm_pmu_guest_tests::{Plan, Program, Suite, TEXTS};
+
+use crate::checks::assert_true_stacks;
+use crate::models::RECORD;
+
+/// What `perf record` is given: on the default model, and on one with IBS.
+const EVENTS: &[&str] = &["-e cycles:u", "-e cycles:upp", "-e cycles:upp -b"];
+const IBS: &[&str] = &["-e cycles:p"];
+const RATES: &[&str] = &["-c 10000000", "-F 997", ""];
+
+/// With these, chance moves a share by about 1.5 points at most.
+const SAMPLES: u32 = 1100;
+
+const SCRIPT: &str = "
+import sys
+counts = {}
+for line in open(sys.argv[1]):
+    for word in line.split():
+        counts[word] = counts.get(word, 0) + len(word) ** 2
+";
+
+/// Each runs for about a second in the emulated host.
+const SKEW: &str = "skew 1000000";
+const GZIP: &str = "/usr/bin/gzip -c /tmp/text";
+const SORT: &str = "/usr/bin/sort /tmp/text /tmp/text";
+const PYTHON: &str = "/usr/bin/python3 -S /tmp/words.py /tmp/text";
+
+fn case_name(event: &str, rate: &str) -> String {
+    format!("{event} {rate}")
+        .trim()
+        .replace("-e ", "")
+        .replace(' ', "_")
+}
+
+fn cases(plan: Plan, command: &str, events: &[&str], rates: &[&str], samples: u32) -> Plan {
+    let program = command.split(' ').next().unwrap();
+    let mut plan = plan
+        .workloads(["measure", "skew"])
+        .options(["--copy", TEXTS]);
+    if program.starts_with('/') {
+        plan = plan.options(["--copy", program]);
+    }
+    if command == PYTHON {
+        let library = std::fs::canonicalize(program).unwrap();
+        let library = library.to_str().unwrap().replace("/bin/", "/lib/");
+        for part in ["os.py", "encodings"] {
+            plan = plan.options(["--copy", &format!("{library}/{part}")]);
+        }
+    }
+    let runs = samples / 200;
+    plan = plan.case(
+        "clock",
+        format!(
+            "for _ in $(seq 12); do cat {TEXTS}/*; done >/tmp/text
+            echo '{SCRIPT}' >/tmp/words.py
+            {RECORD} -e cpu-clock:u -F 701 sh -ec 'for _ in $(seq {runs}); do {command}; done >/dev/null'"
+        ),
+    );
+    for event in events {
+        for rate in rates {
+            let record = format!("SAMPLES={samples} {RECORD} {event} {rate} measure run {command}");
+            plan = plan.case(case_name(event, rate), record);
+        }
+    }
+    plan.timeouts(600, 3000)
+}
+
+/// Asserts that each function with over 10% of either profile is within `points` of the clock's.
+fn assert_fair(guest: &Suite, events: &[&str], rates: &[&str], points: f64) {
+    let clock = guest.passed("clock").any_recording().function_shares();
+    let mut worst = 0.0f64;
+    for event in events {
+        for rate in rates {
+            let shares = guest
+                .passed(&case_name(event, rate))
+                .recording()
+                .function_shares();
+            for function in std::collections::BTreeSet::from_iter(clock.keys().chain(shares.keys()))
+            {
+                let [expected, seen] = [&clock, &shares].map(|s| *s.get(function).unwrap_or(&0.0));
+                if expected.max(seen) > 10.0 {
+                    println!("{event} {rate}: {seen:.1}% for {expected:.1}% in {function}");
+                    worst = worst.max((seen - expected).abs());
+                }
+            }
+        }
+    }
+    assert!(worst > 0.0 && worst <= points, "off by {worst:.1} points");
+}
+
+#[test]
+fn a_slow_instruction_keeps_its_share_and_gets_full_stacks() {
+    static GUEST: Suite = Suite::new("fair", |plan| {
+        cases(plan, SKEW, &EVENTS[2..], &RATES[..1], 400)
+    });
+    assert_fair(&GUEST, &EVENTS[2..], &RATES[..1], 8.0);
+    let recording = GUEST.passed(&case_name(EVENTS[2], RATES[0])).recording();
+    let (samples, stacks) = (recording.samples(), recording.branch_stacks());
+    let in_loop = samples
+        .iter()
+        .zip(stacks)
+        .filter(|(s, _)| ["slow", "fast"].contains(&&*s.symbol));
+    let stacks = Vec::from_iter(in_loop.map(|(_, stack)| stack));
+    assert_true_stacks(&Program::workload("skew"), &stacks);
+}
+
+macro_rules! fair {
+    ($($name:ident: $command:ident,)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            #[ignore = "long"]
+            fn on_the_default_model() {
+                static GUEST: Suite = Suite::new(concat!("fair-", stringify!($name)), |plan| {
+                    cases(plan, $command, EVENTS, RATES, SAMPLES)
+                });
+                assert_fair(&GUEST, EVENTS, RATES, 5.0);
+            }
+
+            #[test]
+            #[ignore = "long"]
+            fn with_ibs() {
+                static GUEST: Suite = Suite::new(concat!("fair-ibs-", stringify!($name)), |plan| {
+                    cases(plan.options(["--model", "zen4"]), $command, IBS, RATES, SAMPLES)
+                });
+                assert_fair(&GUEST, IBS, RATES, 5.0);
+            }
+        }
+    )*};
+}
+
+fair! {
+    skew: SKEW,
+    gzip: GZIP,
+    sort: SORT,
+    python: PYTHON,
+}
