@@ -6,7 +6,7 @@
 //! lists, so the guest tests fail until it does.
 
 use kvm_bindings::{
-    KVMIO, kvm_debugregs, kvm_enable_cap, kvm_guest_debug, kvm_lapic_state, kvm_msi,
+    KVMIO, kvm_cpuid2, kvm_debugregs, kvm_enable_cap, kvm_guest_debug, kvm_lapic_state, kvm_msi,
     kvm_msr_filter, kvm_msrs, kvm_regs, kvm_sregs, kvm_userspace_memory_region, kvm_vcpu_events,
     kvm_xsave,
 };
@@ -104,8 +104,10 @@ const SETUP: &[Syscall] = &[
     kvm::<()>("KVM_CREATE_VCPU", _IOC_NONE, 0x41),
     kvm::<()>("KVM_CREATE_VM", _IOC_NONE, 0x01),
     kvm::<kvm_enable_cap>("KVM_ENABLE_CAP", _IOC_WRITE, 0xa3),
+    kvm::<kvm_cpuid2>("KVM_GET_SUPPORTED_CPUID", _IOC_READ | _IOC_WRITE, 0x05),
     kvm::<()>("KVM_GET_VCPU_MMAP_SIZE", _IOC_NONE, 0x04),
     kvm::<u64>("KVM_MEMORY_ENCRYPT_OP", _IOC_READ | _IOC_WRITE, 0xba),
+    kvm::<kvm_cpuid2>("KVM_SET_CPUID2", _IOC_WRITE, 0x90),
     kvm::<kvm_userspace_memory_region>("KVM_SET_USER_MEMORY_REGION", _IOC_WRITE, 0x46),
     kvm::<kvm_msr_filter>("KVM_X86_SET_MSR_FILTER", _IOC_WRITE, 0xc6),
 ];
