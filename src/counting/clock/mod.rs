@@ -86,6 +86,9 @@ pub(crate) struct Clock {
     /// The guest time of the next fair kick, and whether that has to be worked out again.
     deadline: Option<u64>,
     stale: bool,
+    /// The times that the guest has stopped all counters since the last fair kick. The first is
+    /// for its interrupt handler.
+    rests: u8,
     /// When the pacer is expected to fire.
     armed: Option<Instant>,
     /// The least to wait, which grows while kicks find that the guest has hardly run.
@@ -115,6 +118,7 @@ impl Clock {
             stopped: (Instant::now(), false),
             deadline: None,
             stale: false,
+            rests: 0,
             armed: None,
             patience: 0,
         })
@@ -193,8 +197,8 @@ impl Clock {
         // A cpu-clock event repeats, and must leave the thread time to stop it.
         let wait = wait.max(Duration::from_nanos(SHORTEST_WAIT) + 4 * self.stopwatch.trap_cost());
         let close = |armed: Instant| armed + slack >= now + wait && armed <= now + wait + slack;
-        // Exits put the deadline off, and a profile with a frequency has some at every timer tick.
-        let can_wait = |armed| (now + GUEST_TICK..now + wait).contains(&armed);
+        // Exits put the deadline off. With a frequency, the next tick brings more of them.
+        let can_wait = |armed| self.rests > 1 && (now + GUEST_TICK..now + wait).contains(&armed);
         if !self
             .armed
             .is_some_and(|armed| close(armed) || can_wait(armed))
@@ -260,7 +264,11 @@ impl KickSource for Clock {
                 .max(self.now() + if traced { 0 } else { wait });
         }
         if self.stale && !traced {
+            let ran = self.deadline.is_some();
             (self.deadline, self.stale) = (self.next_kick(), false);
+            self.rests = self
+                .rests
+                .saturating_add((ran && self.deadline.is_none()).into());
             if let Some(deadline) = self.deadline {
                 self.arm(now, deadline)?;
             }
@@ -301,7 +309,7 @@ impl KickSource for Clock {
             self.counters[index].offered = self.left(&self.counters[index]) == 0;
         }
         (self.last_kick, self.patience) = (self.now(), 0);
-        self.stopped.1 = true;
+        (self.stopped.1, self.rests) = (true, 0);
         true
     }
 
