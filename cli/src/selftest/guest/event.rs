@@ -74,7 +74,10 @@ impl Event {
         let fd = unsafe { perf_event_open(&mut attr, task, cpu, group, 0) };
         if fd < 0 {
             let error = io::Error::last_os_error();
-            let absent = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EOPNOTSUPP));
+            let absent = matches!(
+                error.raw_os_error(),
+                Some(libc::ENOENT | libc::ENXIO | libc::EOPNOTSUPP)
+            );
             claimed(!absent, "the event")?;
             return Err(error).with_context(|| format!("cannot open event {:#x}", attr.config));
         }

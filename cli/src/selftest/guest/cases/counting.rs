@@ -197,18 +197,17 @@ pub fn pseudo_encoding(settings: &Settings) -> Result<String> {
 /// In a general counter's selector, the pseudo-encodings count nothing.
 pub fn pseudo_on_general(settings: &Settings) -> Result<String> {
     claimed(claims::has_fixed_counter(0), "fixed counters")?;
-    for pair in [[0x0100, 0x0200], [0x0300, 0x0400]] {
-        let [first, second] = pair.map(|config| raw(config | INVERT));
-        for attr in [first, second] {
-            let counter = Event::open(attr, None)?.counter()?;
-            ensure!(counter < FIXED, "{:#x} got a fixed counter", attr.config);
-        }
-        let counts = count(settings, &[event::cycles(), first, second], SPIN)?.counts;
-        let [first, second] = pair;
+    // Where there are slots, Linux takes their encoding for that counter or not at all.
+    let last = if claims::has_fixed_counter(3) { 3 } else { 4 };
+    for config in (1..=last).map(|umask| umask << 8) {
+        let attr = raw(config | INVERT);
+        let counter = Event::open(attr, None)?.counter()?;
+        ensure!(counter < FIXED, "{config:#06x} got a fixed counter");
+        let counts = count(settings, &[event::cycles(), attr], SPIN)?.counts;
         ensure!(
-            counts[0] != 0 && counts[1..] == [0, 0],
-            "cycles, {first:#06x} and {second:#06x} counted {counts:?}"
+            counts[0] != 0 && counts[1] == 0,
+            "cycles and {config:#06x} counted {counts:?}"
         );
     }
-    Ok("0x0100, 0x0200, 0x0300 and 0x0400 counted 0".into())
+    Ok(format!("0x0100 to {:#06x} counted 0", last << 8))
 }
