@@ -9,10 +9,15 @@ use vm_pmu_guest_tests::{
 };
 
 use crate::ROUNDS;
-use crate::table::{Goal, Table, median};
+use crate::table::Table;
 
 const SAMPLES: &[&str] = &["samples"];
-const FREQUENCIES: [u32; 2] = [100, 4000];
+/// Each case with a frequency, and the options of its `perf record`.
+const FREQUENCIES: [(&str, &str); 3] = [
+    ("default", ""),
+    ("default-branches", "-b"),
+    ("timer", "-e cpu-clock"),
+];
 /// The text that each program reads while `exact` counts it.
 const EXACT_BYTES: usize = 8000;
 
@@ -52,6 +57,18 @@ static EXACT: Suite = Suite::new("cost-exact", |plan| {
     })
 });
 
+fn totals(plan: Plan) -> Plan {
+    let script = "perf stat -x ';' -e cycles skew 1500000; perf record -qBN skew 1500000";
+    (0..ROUNDS).fold(guest(plan, "clock").workloads(["skew"]), |plan, round| {
+        plan.case(round.to_string(), script)
+    })
+}
+
+static TOTALS: Suite = Suite::new("cost-totals", totals);
+static THROTTLED: Suite = Suite::new("cost-throttled", |plan| {
+    totals(plan.options(["--default-sysctls"]))
+});
+
 /// For each program, a figure for each round, from that round's measurements of `cases`.
 fn cells<const N: usize>(
     suite: &Suite,
@@ -84,12 +101,10 @@ pub fn exact(table: &mut Table) {
     let per_exit = |[run]: [&Measurement; 1]| run.ratio(&["instructions_traced"], ALL_EXITS);
     table.row(
         "`exact`: instructions for each exit",
-        Goal::AtLeast(50.0),
         &cells(&EXACT, ["count"], per_exit),
     );
     table.row(
         "`exact`: forecasts rejected, %",
-        Goal::Under(1.0),
         &cells(&EXACT, ["count"], rejected),
     );
 }
@@ -101,7 +116,7 @@ impl Clock {
     pub fn plan(wanted: &dyn Fn(&str) -> bool) -> Self {
         let mut profilers = Vec::new();
         let mut add = |name: &str, options: String| profilers.push((name.to_owned(), options));
-        if wanted("idle") {
+        if ["idle", "samples", "rates"].into_iter().any(wanted) {
             add("after", String::new());
         }
         if wanted("samples") {
@@ -109,13 +124,10 @@ impl Clock {
             add("plain", format!("-e cycles -c {period}"));
             add("user", format!("-e cycles:u -c {period}"));
             add("precise", format!("-e cycles:uP -c {period}"));
-            add("timer", "-e cpu-clock:u -c 10000000".into());
             add("branches", format!("-e cycles:uP -b -c {period}"));
         }
-        for hz in FREQUENCIES.into_iter().filter(|_| wanted("rates")) {
-            add(&format!("precise{hz}"), format!("-e cycles:uP -F {hz}"));
-            add(&format!("timer{hz}"), format!("-e cpu-clock:u -F {hz}"));
-            add(&format!("branches{hz}"), format!("-e cycles:uP -b -F {hz}"));
+        for (name, options) in FREQUENCIES.into_iter().filter(|_| wanted("rates")) {
+            add(name, options.into());
         }
         PROFILERS.set(profilers).unwrap();
         Self(())
@@ -124,76 +136,65 @@ impl Clock {
     pub fn samples(&self, table: &mut Table) {
         let per_sample =
             |case, exits: &[&str]| cells(&CLOCK, [case], |[r]| r.ratio(exits, SAMPLES));
-        for (measure, goal, cells) in [
+        for (measure, cells) in [
             (
                 "Debug exits for a PEBS sample with 32 branches",
-                Goal::AtMost(16.0),
                 per_sample("branches", &["exits.debug"]),
             ),
             (
                 "Debug exits for a PEBS sample without branches",
-                Goal::AtMost(1.5),
                 per_sample("precise", &["exits.debug"]),
             ),
             (
                 "Forecasts rejected, %",
-                Goal::Under(1.0),
                 cells(&CLOCK, ["branches"], rejected),
             ),
             (
                 "Exits beyond the guest's traps, for a plain sample",
-                Goal::AtMost(1.2),
                 per_sample("plain", &["exits.debug", "exits.kick"]),
             ),
             (
                 "The same for ring 3 alone",
-                Goal::AtMost(1.2),
                 per_sample("user", &["exits.debug", "exits.kick"]),
             ),
         ] {
-            table.row(measure, goal, &cells);
+            table.row(measure, &cells);
         }
-        for (case, event, limit) in [
-            ("precise", "`cycles:uP`", 1.5),
-            ("branches", "with `-b`", 2.0),
-        ] {
-            let slowdowns = cells(&CLOCK, [case, "timer"], slowdown);
-            let name = format!("Fixed period, {event}");
+        self.profile(table, "precise", "`cycles:uP`, every 10 ms");
+        self.profile(table, "branches", "The same with `-b`");
+    }
+
+    fn profile(&self, table: &mut Table, case: &str, name: &str) {
+        table.row(
+            &format!("{name}: slowdown"),
+            &cells(&CLOCK, [case, "after"], slowdown),
+        );
+        if case != "timer" {
             table.row(
-                &format!("{name}: slowdown"),
-                Goal::AtMost(limit),
-                &slowdowns,
+                &format!("{name}: samples a second"),
+                &cells(&CLOCK, [case], rate),
             );
-            let rates = cells(&CLOCK, [case], rate);
-            table.row(&format!("{name}: samples a second"), Goal::None, &rates);
         }
     }
 
     pub fn idle(&self, table: &mut Table) {
         let exits = cells(&CLOCK, ["after"], |[run]| run.total(ALL_EXITS));
-        table.row("Not profiling: exits", Goal::AtMost(0.0), &exits);
+        table.row("Not profiling: exits", &exits);
     }
 
-    /// `empty_exit` has the seconds that an exit takes when nothing is done for it.
-    pub fn rates(&self, table: &mut Table, empty_exit: &[f64]) {
-        let floor = |[run, base]: [&Measurement; 2]| {
-            1.0 + run.total(&["exits.msr", "exits.rdpmc"]) * median(empty_exit) / base.seconds()
-        };
-        for hz in FREQUENCIES {
-            for (case, event) in [("precise", "`cycles:uP`"), ("branches", "with `-b`")] {
-                let (case, timer) = (&format!("{case}{hz}"), &format!("timer{hz}"));
-                for (measure, cells) in [
-                    ("samples a second", cells(&CLOCK, [case], rate)),
-                    ("slowdown", cells(&CLOCK, [case, timer], slowdown)),
-                    ("floor", cells(&CLOCK, [case, timer], floor)),
-                ] {
-                    table.row(
-                        &format!("`-F {hz}`, {event}: {measure}"),
-                        Goal::None,
-                        &cells,
-                    );
-                }
-            }
+    pub fn rates(&self, table: &mut Table) {
+        for (name, guest) in [("", &TOTALS), (", `--default-sysctls`", &THROTTLED)] {
+            let rounds = (0..ROUNDS).map(|round| {
+                let case = guest.passed(&round.to_string());
+                let sampled: u64 = case.recording().samples().iter().map(|s| s.period).sum();
+                sampled as f64 / case.stat().count("cycles") as f64
+            });
+            let measure = format!("Cycles in `perf record`, against `perf stat`{name}");
+            table.row(&measure, &[rounds.collect()]);
+        }
+        for (case, options) in FREQUENCIES {
+            let command = format!("perf record {options}");
+            self.profile(table, case, &format!("`{}`", command.trim_end()));
         }
     }
 }

@@ -42,7 +42,7 @@ fn main() -> ExitCode {
     let wanted = |group: &str| named.is_empty() || named.iter().any(|name| *name == group);
 
     let mut table = Table::default();
-    let needs_traps = ["traps", "idle", "rates", "memory"].into_iter().any(wanted);
+    let needs_traps = ["traps", "idle", "memory"].into_iter().any(wanted);
     let traps = needs_traps.then(traps::Results::fetch);
     let clock = guest::Clock::plan(&wanted);
     if wanted("samples") {
@@ -54,10 +54,10 @@ fn main() -> ExitCode {
     if wanted("idle") {
         clock.idle(&mut table);
     }
+    if wanted("rates") {
+        clock.rates(&mut table);
+    }
     if let Some(traps) = &traps {
-        if wanted("rates") {
-            clock.rates(&mut table, traps.empty_exit());
-        }
         traps.report(&mut table, &wanted);
     }
     print!("{table}");

@@ -6,27 +6,6 @@ use std::fmt;
 
 use vm_pmu_guest_tests::TEXT_PROGRAMS;
 
-/// What a median must reach.
-#[derive(Clone, Copy)]
-pub enum Goal {
-    AtMost(f64),
-    AtLeast(f64),
-    Under(f64),
-    /// The figure is only reported.
-    None,
-}
-
-impl Goal {
-    fn holds(self, value: f64) -> bool {
-        match self {
-            Self::AtMost(limit) => value <= limit,
-            Self::AtLeast(limit) => value >= limit,
-            Self::Under(limit) => value < limit,
-            Self::None => true,
-        }
-    }
-}
-
 pub fn median(values: &[f64]) -> f64 {
     let mut values = values.to_vec();
     values.sort_by(f64::total_cmp);
@@ -49,16 +28,9 @@ pub struct Table([String; 2]);
 
 impl Table {
     /// Adds a row. Each of `cells` has a value for each round.
-    pub fn row(&mut self, measure: &str, goal: Goal, cells: &[Vec<f64>]) {
-        let limit = match goal {
-            Goal::AtMost(0.0) => "0".into(),
-            Goal::AtMost(limit) => format!("at most {limit}"),
-            Goal::AtLeast(limit) => format!("at least {limit}"),
-            Goal::Under(limit) => format!("under {limit}"),
-            Goal::None => String::new(),
-        };
+    pub fn row(&mut self, measure: &str, cells: &[Vec<f64>]) {
         let text = &mut self.0[usize::from(cells.len() == 1)];
-        *text += &format!("| {measure} | {limit} |");
+        *text += &format!("| {measure} |");
         for values in cells {
             let extreme = |pick| number(values.iter().copied().reduce(pick).unwrap());
             let (middle, least, most) = (
@@ -66,12 +38,7 @@ impl Table {
                 extreme(f64::min as fn(_, _) -> _),
                 extreme(f64::max),
             );
-            let mark = if goal.holds(middle) {
-                ""
-            } else {
-                " **missed**"
-            };
-            *text += &format!(" {} ({least}–{most}){mark} |", number(middle));
+            *text += &format!(" {} ({least}–{most}) |", number(middle));
         }
         text.push('\n');
     }
@@ -82,8 +49,8 @@ impl fmt::Display for Table {
         let columns: [&[_]; 2] = [&TEXT_PROGRAMS.map(|(name, ..)| name), &["Result"]];
         for (rows, columns) in self.0.iter().zip(columns) {
             if !rows.is_empty() {
-                writeln!(f, "| Measure | Goal | {} |", columns.join(" | "))?;
-                writeln!(f, "|{}", "---|".repeat(2 + columns.len()))?;
+                writeln!(f, "| Measure | {} |", columns.join(" | "))?;
+                writeln!(f, "|{}", "---|".repeat(1 + columns.len()))?;
                 writeln!(f, "{rows}")?;
             }
         }

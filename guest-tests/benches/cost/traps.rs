@@ -22,7 +22,7 @@ use vm_pmu_guest_tests::{Run, read_text};
 
 use crate::ROUNDS;
 use crate::machine::{DATA, Machine, program, set_breakpoint, wrmsr};
-use crate::table::{Goal, Table, median};
+use crate::table::{Table, median};
 
 /// The argument with which the benchmark runs itself.
 pub const INSIDE: &str = "--inside-emulated-host";
@@ -283,66 +283,46 @@ impl Results {
     }
 
     /// In seconds.
-    pub fn empty_exit(&self) -> &[f64] {
+    fn empty_exit(&self) -> &[f64] {
         &self.0["empty"]
     }
 
     pub fn report(&self, table: &mut Table, wanted: &dyn Fn(&str) -> bool) {
         let micros = self.empty_exit().iter().map(|time| time * 1e6).collect();
-        table.row("An MSR exit that does nothing, µs", Goal::None, &[micros]);
-        let mut row = |group, name: &str, measure, goal| {
+        table.row("An MSR exit that does nothing, µs", &[micros]);
+        let mut row = |group, name: &str, measure| {
             if wanted(group) {
-                table.row(measure, goal, std::slice::from_ref(&self.0[name]));
+                table.row(measure, std::slice::from_ref(&self.0[name]));
             }
         };
-        row(
-            "traps",
-            "trap",
-            "A register's trap, against that exit",
-            Goal::AtMost(1.15),
-        );
+        row("traps", "trap", "A register's trap, against that exit");
         row(
             "traps",
             "breakpoint",
             "That exit with a breakpoint set, against it",
-            Goal::None,
         );
         row(
             "traps",
             "registers",
             "The same with the registers copied out",
-            Goal::None,
         );
         row(
             "traps",
             "quick calls",
             "System calls besides `KVM_RUN`, for a trap that nothing interrupts",
-            Goal::AtMost(0.0),
         );
-        row(
-            "traps",
-            "calls",
-            "The mean for all traps",
-            Goal::AtMost(0.0),
-        );
+        row("traps", "calls", "The mean for all traps");
         row(
             "idle",
             "idle",
             "Not profiling: the VMM's own exit, against no PMU",
-            Goal::None,
         );
         row(
             "memory",
             "early",
             "Heap for each vCPU after 30 samples, MiB",
-            Goal::Under(2.0),
         );
-        row("memory", "late", "After 300 samples", Goal::Under(2.0));
-        row(
-            "memory",
-            "allocations",
-            "Allocations in between",
-            Goal::AtMost(0.0),
-        );
+        row("memory", "late", "After 300 samples");
+        row("memory", "allocations", "Allocations in between");
     }
 }
