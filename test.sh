@@ -3,7 +3,7 @@
 #
 # Installs what the tests need from Debian, and runs them. See docs/testing.md.
 #
-# Usage: ./test.sh [--long] [FILTER...]
+# Usage: ./test.sh [--setup | [--long] [FILTER...]]
 
 set -eu -o pipefail
 cd "$(dirname "$0")"
@@ -17,6 +17,7 @@ if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     "${as_root[@]}" apt-get update -q || true
     "${as_root[@]}" apt-get install -qy --no-install-recommends "${packages[@]}"
 fi
+[[ ${1:-} != --setup ]] || exit 0
 
 # Most guest tests wait for a boot that they share, so it takes many threads to keep two guests
 # running. The harness never runs more than two.

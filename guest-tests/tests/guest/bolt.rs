@@ -45,6 +45,7 @@ pub fn profile(plan: Plan) -> Plan {
 }
 
 #[test]
+#[ignore = "long"]
 fn bolt_takes_the_profile_and_builds_a_working_program() {
     let data = SPR_CLOCK.passed("bolt").file("perf.data");
     let folder = PROGRAM.parent().unwrap();

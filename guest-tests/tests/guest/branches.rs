@@ -220,6 +220,7 @@ fn call_stacks_are_the_true_chains(guest: &Suite) {
 }
 
 #[test]
+#[ignore = "long"]
 fn branch_counters_log_the_known_counts() {
     let program = Program::workload("branch_gaps");
     // The branches and the instructions since the entry before, which saturate at 3.
@@ -254,6 +255,7 @@ fn branch_counters_log_the_known_counts() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_group_with_mispredictions_fails_cleanly() {
     let case = SRF_EXACT.case("misses");
     let error = case.stderr_text();
@@ -264,7 +266,7 @@ fn a_group_with_mispredictions_fails_cleanly() {
     assert_eq!(case.dmesg, "");
 }
 
-on_guests!(kernel_branches_join_up, [SPR_CLOCK], long: [ICX_CLOCK]);
+on_guests!(kernel_branches_join_up, long: [SPR_CLOCK, ICX_CLOCK]);
 
 fn kernel_branches_join_up(guest: &Suite) {
     let stacks = guest.passed("kernel").recording().branch_stacks();
@@ -275,12 +277,11 @@ fn kernel_branches_join_up(guest: &Suite) {
     assert!(full >= 5, "{full} of {} stacks are full", stacks.len());
     for pair in stacks.iter().flat_map(|stack| stack.windows(2)) {
         let (younger, older) = (&pair[0], &pair[1]);
+        assert!(is_kernel(younger.to), "{pair:x?}");
+        // The filter goes by the target, so it passes an entry to the kernel and not the way out.
+        let enters = !is_kernel(younger.from) && younger.kind == "SYSCALL";
         assert!(
-            is_kernel(younger.from) && is_kernel(younger.to),
-            "{pair:x?}"
-        );
-        assert!(
-            (older.to..older.to + 4096).contains(&younger.from),
+            enters || (older.to..older.to + 4096).contains(&younger.from),
             "{pair:x?}"
         );
         assert!(!["", "-"].contains(&younger.kind.as_str()), "{pair:x?}");
@@ -296,7 +297,7 @@ fn kernel_branches_join_up(guest: &Suite) {
     }
 }
 
-on_guests!(no_branch_is_missing_after_the_return_from_a_fault, [SPR_CLOCK], long: [ICX_CLOCK]);
+on_guests!(no_branch_is_missing_after_the_return_from_a_fault, long: [SPR_CLOCK, ICX_CLOCK]);
 
 fn no_branch_is_missing_after_the_return_from_a_fault(guest: &Suite) {
     let program = Program::workload("fault_in_loop");
@@ -312,6 +313,7 @@ fn no_branch_is_missing_after_the_return_from_a_fault(guest: &Suite) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_branch_taken_three_times_in_four_shows_as_that() {
     let program = Program::workload("three_in_four");
     let [biased, again] = ["biased", "again"].map(|label| program.symbol(label));

@@ -67,6 +67,29 @@ pub fn assert_real_ips(program: &Program, samples: &[Sample]) {
     }
 }
 
+/// The stacks of the samples in `functions`. Code that runs only once gets short ones.
+pub fn stacks_in(recording: &Recording, functions: &[&str]) -> Vec<Vec<Branch>> {
+    let samples = recording
+        .samples()
+        .into_iter()
+        .zip(recording.branch_stacks());
+    let inside = samples.filter(|(sample, _)| functions.contains(&&*sample.symbol));
+    inside.map(|(_, stack)| stack).collect()
+}
+
+/// Asserts that all stacks of a profile of `hot` are true, and that those in its loops are full.
+#[track_caller]
+pub fn assert_hot_stacks(recording: &Recording) {
+    let program = Program::workload("hot");
+    for stack in recording.branch_stacks() {
+        program.check_stack(&stack).unwrap();
+    }
+    assert_true_stacks(
+        &program,
+        &stacks_in(recording, &["three_quarters", "one_quarter"]),
+    );
+}
+
 /// Asserts that all branches are real and join up, and that 90% of the stacks are full.
 #[track_caller]
 pub fn assert_true_stacks(program: &Program, stacks: &[Vec<Branch>]) {

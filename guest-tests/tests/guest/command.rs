@@ -138,6 +138,7 @@ fn links_already_in_the_out_folder_are_not_followed_and_cost_no_file() {
 }
 
 #[test]
+#[ignore = "long"]
 fn guest_panic_shows_the_console_and_fails() {
     let output = Run::new("panic")
         .args(["run", "--", "sh", "-c", "echo c >/proc/sysrq-trigger"])

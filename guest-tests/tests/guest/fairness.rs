@@ -2,9 +2,11 @@
 
 //! A sample of cycles falls where the time went, by the same guest's `cpu-clock`.
 
+use std::collections::BTreeSet;
+
 use vm_pmu_guest_tests::{Plan, Program, Suite, TEXTS};
 
-use crate::checks::assert_true_stacks;
+use crate::checks::{assert_true_stacks, stacks_in};
 use crate::models::RECORD;
 
 /// What `perf record` is given: on the default model, and on one with IBS.
@@ -79,8 +81,7 @@ fn assert_fair(guest: &Suite, events: &[&str], rates: &[&str], points: f64) {
                 .passed(&case_name(event, rate))
                 .recording()
                 .function_shares();
-            for function in std::collections::BTreeSet::from_iter(clock.keys().chain(shares.keys()))
-            {
+            for function in BTreeSet::from_iter(clock.keys().chain(shares.keys())) {
                 let [expected, seen] = [&clock, &shares].map(|s| *s.get(function).unwrap_or(&0.0));
                 if expected.max(seen) > 10.0 {
                     println!("{event} {rate}: {seen:.1}% for {expected:.1}% in {function}");
@@ -99,12 +100,7 @@ fn a_slow_instruction_keeps_its_share_and_gets_full_stacks() {
     });
     assert_fair(&GUEST, &EVENTS[2..], &RATES[..1], 8.0);
     let recording = GUEST.passed(&case_name(EVENTS[2], RATES[0])).recording();
-    let (samples, stacks) = (recording.samples(), recording.branch_stacks());
-    let in_loop = samples
-        .iter()
-        .zip(stacks)
-        .filter(|(s, _)| ["slow", "fast"].contains(&&*s.symbol));
-    let stacks = Vec::from_iter(in_loop.map(|(_, stack)| stack));
+    let stacks = stacks_in(&recording, &["slow", "fast"]);
     assert_true_stacks(&Program::workload("skew"), &stacks);
 }
 

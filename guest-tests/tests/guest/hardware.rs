@@ -3,9 +3,9 @@
 //! The `hardware` source under a real guest, on the scripted host.
 
 use serde_json::Value;
-use vm_pmu_guest_tests::{Program, Run, ScriptedHost, Suite, read_text};
+use vm_pmu_guest_tests::{Run, ScriptedHost, Suite, read_text};
 
-use crate::checks::{assert_hot_ranking, assert_true_stacks};
+use crate::checks::{assert_hot_ranking, assert_hot_stacks};
 
 /// The slots in a unit of `scripted work`.
 const UNIT: u64 = 255_000_000;
@@ -69,8 +69,7 @@ fn overflows_give_a_true_profile() {
 
 #[test]
 fn precise_samples_have_true_branches() {
-    let stacks = GUEST.passed("branches").recording().branch_stacks();
-    assert_true_stacks(&Program::workload("hot"), &stacks);
+    assert_hot_stacks(&GUEST.passed("branches").recording());
 }
 
 #[test]
@@ -156,18 +155,21 @@ fn assert_recovers(case: &str, event: &str) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_refused_event_names_the_option_that_allows_it() {
     assert_eq!(FAULTY.passed("reads-zero").stat().count("r01d1:u"), 0);
     assert_reported("refused", "--events default,r01d1");
 }
 
 #[test]
+#[ignore = "long"]
 fn another_models_event_is_not_passed_on() {
     assert_eq!(FAULTY.passed("reads-zero").stat().count("r02d1:u"), 0);
     assert_reported("untranslated", "r02d1 reads 0, as this host has no equal");
 }
 
 #[test]
+#[ignore = "long"]
 fn paranoid_2_leaves_ring_3() {
     let stat = FAULTY.passed("reads-zero").stat();
     assert_eq!(stat.count("cycles:k"), 0);
@@ -176,30 +178,35 @@ fn paranoid_2_leaves_ring_3() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_mediated_vm_stops_counting_only_while_it_runs() {
     assert_recovers("mediated", "branches:u");
     assert_reported("mediated", "enable_mediated_pmu=0");
 }
 
 #[test]
+#[ignore = "long"]
 fn an_event_that_failed_to_open_is_tried_again() {
     assert_recovers("failed", "branch-misses:u");
     assert_reported("failed", "limit on open files");
 }
 
 #[test]
+#[ignore = "long"]
 fn a_lost_counter_is_taken_back() {
     assert_recovers("lost", "instructions:u");
     assert_reported("lost", "kernel.nmi_watchdog=0");
 }
 
 #[test]
+#[ignore = "long"]
 fn the_kernels_own_throttling_is_seen() {
     assert!(!FAULTY.passed("throttled").recording().samples().is_empty());
     assert_reported("throttled", "kernel.perf_event_max_sample_rate");
 }
 
 #[test]
+#[ignore = "long"]
 fn the_guest_gets_no_more_counters_than_the_host_has() {
     let log = FAULTY.dmesg();
     let line = log.lines().find(|line| line.contains("generic registers"));
@@ -208,6 +215,7 @@ fn the_guest_gets_no_more_counters_than_the_host_has() {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_probe_says_what_each_host_lacks() {
     let script = r#"
         for script in metrics=0 counters=3 paranoid=2 paranoid=3 order=1 order=2 blind=1; do

@@ -5,9 +5,9 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use vm_pmu_guest_tests::{Program, Recording, Run, read_text, workload};
+use vm_pmu_guest_tests::{Recording, Run, read_text, workload};
 
-use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_true_stacks};
+use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_hot_stacks};
 
 /// Runs in the emulated host, with the workload's path and its arguments.
 const UNPRIVILEGED: &str = r#"
@@ -39,20 +39,23 @@ fn assert_branches_recorded(folder: &str) {
     assert!(!id.contains("uid=0(") && id.contains("(kvm)"), "{id}");
     let recording = Recording::new(RESULTS.join(folder).join("perf.data"));
     assert_hot_ranking(&recording.samples());
-    assert_true_stacks(&Program::workload("hot"), &recording.branch_stacks());
+    assert_hot_stacks(&recording);
 }
 
 #[test]
+#[ignore = "long"]
 fn ordinary_user_records_branches_at_paranoid_2() {
     assert_branches_recorded("paranoid-2");
 }
 
 #[test]
+#[ignore = "long"]
 fn ordinary_user_records_branches_at_paranoid_3() {
     assert_branches_recorded("paranoid-3");
 }
 
 #[test]
+#[ignore = "long"]
 fn probe_says_why_cache_misses_are_not_supported() {
     let output = Run::new("probe")
         .args(["probe", "--host", "emulated"])
@@ -64,6 +67,7 @@ fn probe_says_why_cache_misses_are_not_supported() {
 
 /// QEMU may lose the timer's interrupt, which any other interrupt to that CPU brings back.
 #[test]
+#[ignore = "long"]
 fn each_cpu_of_an_idle_emulated_host_is_interrupted_from_outside() {
     // CPU 0 runs no guest.
     let script = "
@@ -106,6 +110,7 @@ fn an_emulated_host_without_bpf_works_and_warns() {
 }
 
 #[test]
+#[ignore = "long"]
 fn an_emulated_host_that_never_starts_is_reported() {
     let output = Run::new("no-init")
         .args(["emulate", "--append", "rdinit=/none", "--", "true"])

@@ -80,16 +80,19 @@ fn assert_true_profile(program: &str, recording: &Recording) {
 }
 
 #[test]
+#[ignore = "long"]
 fn stepping_and_watchpoints_work_during_a_profile() {
     assert_eq!(printed("during"), [50, 5, 50, 15]);
 }
 
 #[test]
+#[ignore = "long"]
 fn stepping_and_all_four_watchpoints_work_after_a_profile() {
     assert_eq!(printed("after"), [50, 20]);
 }
 
 #[test]
+#[ignore = "long"]
 fn the_nmi_watchdog_leaves_three_watchpoints_and_the_host_says_so() {
     assert_eq!(printed("watchdog"), [50, 15, 15, 1]);
     assert!(GUEST.total("guest_breakpoints_late") > 0);

@@ -3,6 +3,7 @@
 //! Exact counts and records, while the PMU or the whole guest is saved and restored again and again.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use serde_json::json;
 use vm_pmu_guest_tests::{Counts, Plan, Run, Suite, execution, scratch};
@@ -24,7 +25,7 @@ static MIGRATING: Suite = Suite::new("migrating", |plan| {
             format!("{STAT} sh -c 'debugger step; debugger watch 1 0'"),
         )
         .options(["--migrate-every", "50"])
-        .options(baseline())
+        .options(&*BASELINE)
         .case("hidden", "perf stat -x ';' -e branches:u true")
 });
 static RESPAWNING: Suite = Suite::new("respawning", |plan| {
@@ -54,7 +55,7 @@ fn compat(plan: Plan) -> Plan {
 }
 
 /// The options for a pool of two hosts: one lacks a feature, and the other some counters.
-fn baseline() -> Vec<String> {
+static BASELINE: LazyLock<[String; 2]> = LazyLock::new(|| {
     let dir = scratch("baseline");
     let features = ["cycles", "instructions", "precise", "lbr", "branches"];
     let host = |(general_counters, features): (u8, &[&str])| {
@@ -65,8 +66,8 @@ fn baseline() -> Vec<String> {
         fs::write(&file, report.to_string()).unwrap();
         format!("--baseline={}", file.display())
     };
-    [(8, &features[..4]), (5, &features)].map(host).into()
-}
+    [(8, &features[..4]), (5, &features)].map(host)
+});
 
 fn assert_exact(guest: &Suite, moves: &str) {
     let counted = guest.passed("count").stat().count("instructions:u");

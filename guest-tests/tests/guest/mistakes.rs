@@ -96,12 +96,14 @@ static SCRIPT: LazyLock<Output> = LazyLock::new(|| {
 });
 
 #[test]
+#[ignore = "long"]
 fn scripts_and_dynamic_programs_run_from_paths_with_spaces() {
     let text = SCRIPT.success().stdout_text();
     assert!(text.starts_with("GNU readelf"), "{text}");
 }
 
 #[test]
+#[ignore = "long"]
 fn a_kernel_without_a_pmu_driver_is_named() {
     assert_one_line(&SCRIPT.stderr_text(), &["kernel", "no PMU"]);
 }
@@ -138,6 +140,7 @@ fn assert_refused(name: &str, words: &[&str]) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_full_disk_is_named() {
     assert_refused("full-image", &["/small", "No space left"]);
     assert_eq!(read_text(REFUSED.join("left")), "");
@@ -145,6 +148,7 @@ fn a_full_disk_is_named() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_denied_dev_kvm_is_named() {
     assert_refused("denied", &["/dev/kvm", "group kvm", "Permission denied"]);
     let log = read_text(REFUSED.join("fallback"));

@@ -97,6 +97,15 @@ pub static ZEN4_CLOCK: Suite = Suite::new("zen4-clock", |plan| {
 
 /// Makes two tests of a function that checks one guest. CI runs the one for the first list.
 macro_rules! on_guests {
+    ($check:ident, long: [$($long:ident),+]) => {
+        mod $check {
+            #[test]
+            #[ignore = "long"]
+            fn long() {
+                $(super::$check(&$crate::models::$long);)+
+            }
+        }
+    };
     ($check:ident, [$($quick:ident),+], long: [$($long:ident),+]) => {
         mod $check {
             #[test]
@@ -116,8 +125,8 @@ pub(crate) use on_guests;
 
 on_guests!(
     the_kernel_is_not_upset,
-    [SPR_EXACT, SPR_EXACT_ONCE, SRF_EXACT, SPR_CLOCK, ZEN4_CLOCK],
-    long: [SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT, ICX_CLOCK, GNR_CLOCK]
+    [SPR_EXACT, SPR_EXACT_ONCE, ZEN4_CLOCK],
+    long: [SRF_EXACT, SPR_CLOCK, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT, ICX_CLOCK, GNR_CLOCK]
 );
 
 fn the_kernel_is_not_upset(guest: &Suite) {
@@ -126,8 +135,8 @@ fn the_kernel_is_not_upset(guest: &Suite) {
 
 on_guests!(
     exact_never_loses_the_guest,
-    [SPR_EXACT, SPR_EXACT_ONCE, SRF_EXACT],
-    long: [SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT]
+    [SPR_EXACT, SPR_EXACT_ONCE],
+    long: [SRF_EXACT, SPR_EXACT_ONE_CPU, SPR_EXACT_TWO_CPUS, ICX_EXACT, ZEN4_EXACT]
 );
 
 fn exact_never_loses_the_guest(guest: &Suite) {

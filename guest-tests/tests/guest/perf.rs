@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use vm_pmu_guest_tests::{Branch, Case, Plan, Program, Recording, Suite, is_kernel, tsc_hz};
 
 use crate::checks::{
-    ROUNDS_FOR_SHARES, assert_hot_ranking, assert_hot_shares, assert_real_ips, assert_true_stacks,
+    ROUNDS_FOR_SHARES, assert_hot_ranking, assert_hot_shares, assert_hot_stacks, assert_real_ips,
+    assert_true_stacks,
 };
 
 static PTI_ON: Suite = Suite::new("perf-pti-on", |plan| cases(plan, "pti=on"));
@@ -203,7 +204,7 @@ fn user_branches_are_real(guest: &Suite) {
             "{branch:x?}"
         );
     }
-    assert_true_stacks(&Program::workload("hot"), &stacks);
+    assert_hot_stacks(&recording);
     assert_hot_shares(&recording);
 }
 
@@ -211,7 +212,7 @@ fn precise_branches_are_real(guest: &Suite) {
     let recording = guest.passed("precise-branches").recording();
     let (program, stacks) = (Program::workload("hot"), recording.branch_stacks());
     assert_precise(&recording);
-    assert_true_stacks(&program, &stacks);
+    assert_hot_stacks(&recording);
     assert_hot_shares(&recording);
 
     // The record describes one moment: its instruction is the youngest branch, or follows it.

@@ -6,7 +6,6 @@ use vm_pmu_guest_tests::{Plan, Suite};
 
 use crate::models::RECORD;
 
-const PROGRAM: &str = "skew 2000000";
 const BRIEF: &str = "skew 100000";
 
 fn counting(plan: Plan) -> Plan {
@@ -20,30 +19,26 @@ fn counting(plan: Plan) -> Plan {
         )
 }
 
+/// The count is of the same run, as a slow host gives a profiled program more timer ticks.
 fn totals(plan: Plan) -> Plan {
-    plan.workloads(["skew"])
-        .case("count", format!("perf stat -x ';' -e cycles {PROGRAM}"))
-        .case("record", format!("perf record {PROGRAM} && {REPORT}"))
+    let record = "perf record perf stat -x ';' -e cycles skew 1000000";
+    plan.workloads(["skew"]).case("record", record)
 }
 
-/// Only the guest has its kernel's symbols.
-const REPORT: &str = "perf report --stdio -q -s sym";
-
 fn all(plan: Plan) -> Plan {
-    let loads = format!("{RECORD} -d -e L1-dcache-loads:P skew 600000 && {REPORT}");
     totals(counting(plan))
         .case("record-g", format!("perf record -g {BRIEF}"))
         .case("record-b", format!("perf record -b {BRIEF}"))
         .case("top", TOP)
         .case("mem", "perf mem -t load record true")
-        .case("loads", loads)
+        .case("loads", format!("{RECORD} -d -e L1-dcache-loads:P {BRIEF}"))
 }
 
 /// Quits once it has shown the program.
 const TOP: &str = "skew 1000000000 &
     mkfifo keys
     perf top --stdio <>keys | while read -r line; do
-        case $line in *'[.] slow'*) echo \"$line\"; pkill -INT perf || true ;; esac
+        case $line in *'[.] slow'*) echo \"$line\"; echo q 1<>keys ;; esac
     done";
 
 static DEFAULT: Suite = Suite::new("plain", all);
@@ -94,34 +89,54 @@ fn assert_zeros_are_remarked(guest: &Suite) {
 
 #[track_caller]
 fn assert_totals(guest: &Suite) {
-    let counted = guest.passed("count").stat().count("cycles");
-    let samples = guest.passed("record").recording().samples();
-    let sampled: u64 = samples.iter().map(|sample| sample.period).sum();
+    let case = guest.passed("record");
+    let period = |line: &String| line.strip_prefix("skew")?.trim().parse::<u64>().ok();
+    let sampled: u64 = case
+        .recording()
+        .fields("comm,period")
+        .iter()
+        .filter_map(period)
+        .sum();
+    let counted = case.stat().count("cycles");
     println!("{sampled} cycles in samples, and {counted} counted");
-    assert!(sampled.abs_diff(counted) <= counted / 5);
-    assert_driver_is_unseen(guest, "record");
+    assert!(sampled.abs_diff(counted) <= counted / 10);
 }
 
-#[track_caller]
-pub fn assert_driver_is_unseen(guest: &Suite, case: &str) {
-    let report = guest.passed(case).stdout_text();
-    let in_driver = |line: &&str| {
-        let name = line.split_once("[k] ").map_or("", |(_, name)| name);
-        ["pmu", "pebs", "x86_perf", "_pmc", "write_msr", "read_msr"]
-            .iter()
-            .any(|part| name.contains(part))
-    };
-    let percent = |line: &str| {
-        line.split_once('%')
-            .unwrap()
-            .0
-            .trim()
-            .parse::<f64>()
-            .unwrap()
-    };
-    let share: f64 = report.lines().filter(in_driver).map(percent).sum();
-    println!("{case}: {share:.2}% in the driver");
-    assert!(report.contains("[.] ") && share < 2.0, "{report}");
+#[test]
+#[ignore = "long"]
+fn a_profile_hardly_shows_the_guests_pmu_driver() {
+    const PROFILERS: [(&str, &str); 3] = [
+        ("cycles", "record"),
+        ("loads", "record -d -e L1-dcache-loads:P"),
+        ("mem", "mem record"),
+    ];
+    static GUEST: Suite = Suite::new("plain-driver", |plan| {
+        let plan = plan
+            .options(["--force-mem-loads"])
+            .workloads(["measure", "skew"]);
+        // Only the guest has its kernel's symbols.
+        let report = "perf script -F period,ip,sym";
+        PROFILERS.iter().fold(plan, |plan, (name, perf)| {
+            plan.case(
+                *name,
+                format!("SAMPLES=700 perf {perf} measure run skew 500000 >log; {report}"),
+            )
+        })
+    });
+    let parts = ["pmu", "pebs", "x86_perf", "perf_adjust", "_pmc", "_msr"];
+    for (name, _) in PROFILERS {
+        let (mut all, mut in_driver) = (0.0, 0.0);
+        for line in GUEST.passed(name).stdout_text().lines() {
+            let period: f64 = line.split_whitespace().next().unwrap().parse().unwrap();
+            all += period;
+            if parts.iter().any(|part| line.contains(part)) && !line.contains("apic") {
+                in_driver += period;
+            }
+        }
+        let percent = 100.0 * in_driver / all;
+        println!("{name}: {percent:.2}% in the driver");
+        assert!(percent < 2.0);
+    }
 }
 
 fn assert_plain(guest: &Suite) {
@@ -146,7 +161,6 @@ fn assert_plain(guest: &Suite) {
     let loads = guest.passed("loads").recording().fields("addr,data_src");
     let is_true = |line: &String| !line.starts_with("0 ") && line.contains("LVL N/A");
     assert!(!loads.is_empty() && loads.iter().all(is_true), "{loads:?}");
-    assert_driver_is_unseen(guest, "loads");
     assert_totals(guest);
 }
 

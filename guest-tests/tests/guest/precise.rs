@@ -76,7 +76,7 @@ fn touched(guest: &Suite, case: &str) -> BTreeSet<(u64, String)> {
         .collect()
 }
 
-on_guests!(addresses_fall_on_exactly_the_touched_fields, [SPR_CLOCK, SRF_EXACT, ZEN4_CLOCK], long: [ICX_CLOCK, GNR_CLOCK]);
+on_guests!(addresses_fall_on_exactly_the_touched_fields, [ZEN4_CLOCK], long: [SPR_CLOCK, SRF_EXACT, ICX_CLOCK, GNR_CLOCK]);
 
 fn addresses_fall_on_exactly_the_touched_fields(guest: &Suite) {
     let record = Program::workload("fields").symbol("record");
@@ -90,6 +90,7 @@ fn addresses_fall_on_exactly_the_touched_fields(guest: &Suite) {
 }
 
 #[test]
+#[ignore = "long"]
 fn c2c_lists_the_line_that_two_threads_store_to() {
     let shared = Program::workload("fields").symbol("shared");
     let mut stores = touched(&SPR_CLOCK, "c2c");
@@ -110,7 +111,7 @@ fn c2c_lists_the_line_that_two_threads_store_to() {
     assert!(report.lines().any(lists), "{report}");
 }
 
-on_guests!(registers_hold_what_the_program_planted, [SPR_CLOCK], long: [ICX_CLOCK, GNR_CLOCK]);
+on_guests!(registers_hold_what_the_program_planted, long: [SPR_CLOCK, ICX_CLOCK, GNR_CLOCK]);
 
 fn registers_hold_what_the_program_planted(guest: &Suite) {
     let program = Program::workload("planted");

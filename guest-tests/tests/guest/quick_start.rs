@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use vm_pmu_guest_tests::{Program, Suite, scratch, workload_source};
+use vm_pmu_guest_tests::{Suite, scratch, workload_source};
 
-use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_true_stacks};
+use crate::checks::{ROUNDS_FOR_RANKING, assert_hot_ranking, assert_hot_stacks};
 
 /// `hot` as gcc builds it by default: position-independent and dynamically linked.
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -49,6 +49,7 @@ fn lists_pair(report: &str, function: &str) -> bool {
 }
 
 #[test]
+#[ignore = "long"]
 fn guest_report_prints_branch_pairs() {
     let report = GUEST.passed("report").stdout_text();
     assert!(report.contains("Source Symbol"), "{report}");
@@ -57,6 +58,7 @@ fn guest_report_prints_branch_pairs() {
 }
 
 #[test]
+#[ignore = "long"]
 fn host_report_has_symbols() {
     let report = GUEST
         .passed("report")
@@ -66,14 +68,16 @@ fn host_report_has_symbols() {
 }
 
 #[test]
+#[ignore = "long"]
 fn branches_at_the_default_rate_finish() {
     assert_eq!(GUEST.passed("sysctl").stdout_text(), "25\n");
     let recording = GUEST.passed("default-rate").recording();
     assert_hot_ranking(&recording.samples());
-    assert_true_stacks(&Program::workload("hot"), &recording.branch_stacks());
+    assert_hot_stacks(&recording);
 }
 
 #[test]
+#[ignore = "long"]
 fn kernel_log_is_clean() {
     GUEST.assert_clean_log();
 }

@@ -6,7 +6,6 @@
 mod writer;
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
@@ -107,16 +106,13 @@ static OF_AMD_BRANCHES: Suite = Suite::new("replay-amd-lbr", |plan| {
     replay(plan, "icx", real(AMD_BRANCHES), "record -e cycles -b", BUSY)
 });
 
-/// A real recording and the guest's, unless the former is missing.
-fn both(name: &str, suite: &Suite) -> Option<(Recording, Recording)> {
-    if !real(name).exists() {
-        // The test harness would hide what `eprintln!` prints.
-        let line = format!("skipped: there is no {}\n", real(name).display());
-        io::stderr().write_all(line.as_bytes()).unwrap();
-        return None;
-    }
-    let guest = suite.passed("record").recording();
-    Some((Recording::new(real(name)), guest))
+/// A real recording and the guest's.
+fn both(name: &str, suite: &Suite) -> (Recording, Recording) {
+    assert!(real(name).exists(), "there is no {}", real(name).display());
+    (
+        Recording::new(real(name)),
+        suite.passed("record").recording(),
+    )
 }
 
 /// One line for each sample, without the padding, which depends on the earlier lines.
@@ -180,38 +176,34 @@ fn branches_without_a_type_reach_a_guest_that_asks_for_ring_3() {
 #[test]
 #[ignore = "needs the real recordings"]
 fn skylakes_loads_reach_an_intel_guest_whole_and_in_order() {
-    if let Some((file, guest)) = both(LOADS, &OF_LOADS) {
-        assert_eq!(accesses(&guest), accesses(&file));
-        assert_eq!(guest.samples().len(), 14);
-    }
+    let (file, guest) = both(LOADS, &OF_LOADS);
+    assert_eq!(accesses(&guest), accesses(&file));
+    assert_eq!(guest.samples().len(), 14);
 }
 
 #[test]
 #[ignore = "needs the real recordings"]
 fn skylakes_loads_reach_an_amd_guest_with_their_addresses() {
-    if let Some((file, guest)) = both(LOADS, &OF_LOADS_ON_AMD) {
-        assert_eq!(guest.fields("ip,addr"), file.fields("ip,addr"));
-        assert_eq!(guest.samples().len(), 14);
-    }
+    let (file, guest) = both(LOADS, &OF_LOADS_ON_AMD);
+    assert_eq!(guest.fields("ip,addr"), file.fields("ip,addr"));
+    assert_eq!(guest.samples().len(), 14);
 }
 
 #[test]
 #[ignore = "needs the real recordings"]
 fn skylakes_branches_reach_an_intel_guest() {
-    if let Some((file, guest)) = both(INTEL_BRANCHES, &OF_INTEL_BRANCHES) {
-        assert_eq!(stacks(&guest), stacks(&file));
-        assert_eq!(guest.fields("ip"), file.fields("ip"));
-        assert_eq!(guest.samples().len(), 13);
-    }
+    let (file, guest) = both(INTEL_BRANCHES, &OF_INTEL_BRANCHES);
+    assert_eq!(stacks(&guest), stacks(&file));
+    assert_eq!(guest.fields("ip"), file.fields("ip"));
+    assert_eq!(guest.samples().len(), 13);
 }
 
 #[test]
 #[ignore = "needs the real recordings"]
 fn amds_branches_reach_an_intel_guest() {
-    if let Some((file, guest)) = both(AMD_BRANCHES, &OF_AMD_BRANCHES) {
-        assert_eq!(stacks(&guest), stacks(&file));
-        assert_eq!(stacks(&guest).len(), 8);
-    }
+    let (file, guest) = both(AMD_BRANCHES, &OF_AMD_BRANCHES);
+    assert_eq!(stacks(&guest), stacks(&file));
+    assert_eq!(stacks(&guest).len(), 8);
 }
 
 #[test]

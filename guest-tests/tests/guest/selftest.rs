@@ -52,7 +52,7 @@ macro_rules! passes {
 }
 
 passes! {
-    icx_exact: icx, exact, &[];
+    #[ignore = "long"] icx_exact: icx, exact, &[];
     spr_clock: spr, clock, &[];
     zen4_exact: zen4, exact, &[];
     #[ignore = "long"] icx_clock: icx, clock, &[];
@@ -62,6 +62,7 @@ passes! {
     #[ignore = "long"] srf_clock: srf, clock, &[];
     #[ignore = "long"] srf_exact: srf, exact, &[];
     #[ignore = "long"] zen4_clock: zen4, clock, &[];
+    #[ignore = "long"] zen5_clock: zen5, clock, &[];
     #[ignore = "long"] old_icx_clock: icx, clock, OLD_KERNEL;
     #[ignore = "long"] old_icx_exact: icx, exact, OLD_KERNEL;
     #[ignore = "long"] old_spr_clock: spr, clock, OLD_KERNEL;
@@ -108,6 +109,7 @@ static SABOTAGED: LazyLock<Output> = LazyLock::new(|| {
 });
 
 #[test]
+#[ignore = "long"]
 fn a_broken_device_fails_the_matching_case() {
     let text = SABOTAGED.success().stdout_text();
     for [sabotage, fails, passes] in SABOTAGES {
@@ -140,6 +142,7 @@ fn write_image(name: &str) -> Run {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_initramfs_is_reproducible() {
     let [first, second] = ["image-1", "image-2"].map(|name| {
         let image = write_image(name).dir().join("an image");
@@ -151,6 +154,7 @@ fn the_initramfs_is_reproducible() {
 }
 
 #[test]
+#[ignore = "long"]
 fn plain_qemu_skips_every_case_and_powers_off() {
     let manual = read_text(repository().join("docs/selftest.md")).replace("\\\n", "");
     let command = manual.lines().find(|line| line.starts_with("vm-pmu qemu "));

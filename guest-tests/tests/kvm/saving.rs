@@ -90,7 +90,8 @@ kvm_tests!(
         for round in 1..4 {
             cpu.spin_until(|cpu| cpu.records().len() >= 5 * round);
             cpu.pause();
-            served += cpu.pmu.stats().samples;
+            let stats = cpu.pmu.stats();
+            served += stats.samples + stats.repeated;
             cpu.migrate(&config(Counters::Clock));
         }
         assert_eq!(cpu.records().len() as u64, served);

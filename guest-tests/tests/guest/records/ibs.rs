@@ -78,8 +78,11 @@ fn on_ibs(plan: Plan, model: &str, perf: &str) -> Plan {
     };
     plan.host(host(amd, &script))
         .options(["--model", model])
-        .workloads(["loads"])
-        .case("record", format!("perf {perf} -c 2000000 loads"))
+        .workloads(["loads", "measure"])
+        .case(
+            "record",
+            format!("SAMPLES=120 perf {perf} -c 2000000 measure run loads"),
+        )
 }
 
 static ZEN4_GUEST: Suite = Suite::new("records-ibs-zen4", |plan| {
@@ -119,6 +122,7 @@ fn a_zen4_guest_reads_each_row_as_amds_table_says() {
 }
 
 #[test]
+#[ignore = "long"]
 fn an_intel_guest_reads_each_row_as_the_nearest_pebs_code() {
     assert_rows(&SPR_GUEST, ROWS.iter().map(|row| row.3));
 }

@@ -71,6 +71,7 @@ fn hosts() -> Vec<(String, Verdict)> {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_probe_trusts_only_the_fields_that_come_out_right() {
     let mut run = Run::preloadable("records-probe");
     host(ScriptedHost::default(), "").enter(&mut run);
