@@ -22,6 +22,10 @@ const RUN_PER_COST: u32 = 5;
 /// Where samples would then be further apart than this, it runs only as long as one takes.
 const SPARSE: Duration = Duration::from_millis(16);
 
+/// With a frequency, Linux shortens the period after each late sample, unless the last one was two
+/// timer ticks ago. That would feed on itself, so a host that comes near this spacing keeps it.
+const TWO_TICKS: Duration = Duration::from_millis(8);
+
 /// Bounds the rate of samples, and so of interrupts, at 10,000 a second for each vCPU.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 /// Keeps one stalled sample from silencing a profile.
@@ -45,6 +49,9 @@ struct Profile {
     limited: bool,
     samples: u32,
     stride: f64,
+    /// The period at the last sample, and how often it has changed.
+    period: u64,
+    changes: u32,
     /// The counters' running time when it began, and at its last sample.
     began: Duration,
     sampled: Duration,
@@ -72,6 +79,8 @@ pub(crate) struct RateLimiter {
     costs: u32,
     interrupt: Option<Interrupt>,
     paused_until: Option<Instant>,
+    /// The least time from the start of the last sample to the next.
+    spacing: Duration,
     /// The time for which any counter has run, as of `changed`.
     ran: Duration,
     running: bool,
@@ -91,6 +100,7 @@ impl RateLimiter {
             costs: 0,
             interrupt: None,
             paused_until: None,
+            spacing: Duration::ZERO,
             ran: Duration::ZERO,
             running: false,
             changed: None,
@@ -161,6 +171,7 @@ impl RateLimiter {
         (RUN_PER_COST * self.cost)
             .min(SPARSE)
             .max(self.cost)
+            .max(self.spacing * 5 / 4)
             .max(2 * SHORTEST_PAUSE)
     }
 
@@ -183,6 +194,8 @@ impl RateLimiter {
             limited: !self.exact || profile.limited && profile.overflow == overflow,
             samples: 0,
             stride: 1.0,
+            period: 0,
+            changes: 0,
             began: ran,
             sampled: ran,
         };
@@ -206,6 +219,14 @@ impl RateLimiter {
         if backlog.stride.is_none() || self.profiles[counter.index()].overflow != overflow {
             self.restart(counter, overflow, guest);
         }
+        let profile = &mut self.profiles[counter.index()];
+        let changed = std::mem::replace(&mut profile.period, backlog.period) != backlog.period;
+        profile.changes = profile.changes.saturating_add(changed.into());
+        let has_frequency = profile.changes > 2 && profile.changes > profile.samples / 2;
+        let is_late = backlog.skips_periods() && !repeats;
+        let is_slow = RUN_PER_COST * self.cost > TWO_TICKS / 4;
+        self.spacing = TWO_TICKS * u32::from(has_frequency && is_late && is_slow);
+
         let (ran, interval) = (self.ran(started), self.interval());
         let profile = &mut self.profiles[counter.index()];
         let precise = overflow.is_some_and(|overflow| overflow.program.precise);
@@ -287,7 +308,8 @@ impl RateLimiter {
             cost
         };
         self.cost = (self.cost * (self.costs - 1) + cost) / self.costs;
-        self.paused_until = Some(now + (self.cost / 2).max(SHORTEST_PAUSE));
+        let pause = (self.cost / 2).max(self.spacing.saturating_sub(spent));
+        self.paused_until = Some(now + pause.max(SHORTEST_PAUSE));
         self.interrupt = None;
     }
 }

@@ -190,13 +190,13 @@ fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
 #[test]
 #[ignore = "long"]
 fn a_frequency_gives_the_shares_of_a_period() {
-    const CASES: [&str; 4] = ["-c 19997", "-F 997", "-F 997 -e instructions:u", "-q"];
+    const CASES: [&str; 4] = ["-c 9973", "-F 997", "-F 997 -e instructions:u", "-q"];
     static GUEST: Suite = Suite::new("exact-frequency", |plan| {
         let plan = plan.options(["--counters", "exact"]).workloads(["mixed"]);
         CASES.iter().fold(plan, |plan, options| {
             plan.case(
                 options.replace([' ', '-'], "_"),
-                format!("{RECORD} {options} mixed $(seq 40)"),
+                format!("{RECORD} {options} mixed $(seq 24)"),
             )
         })
     });

@@ -53,11 +53,13 @@ fn cases(plan: Plan, command: &str, events: &[&str], rates: &[&str], samples: u3
             plan = plan.options(["--copy", &format!("{library}/{part}")]);
         }
     }
+    // In an emulator, the speed of a function depends on its address, so that is fixed.
     let runs = samples / 200;
     plan = plan.case(
         "clock",
         format!(
-            "for _ in $(seq 12); do cat {TEXTS}/*; done >/tmp/text
+            "echo 0 >/proc/sys/kernel/randomize_va_space
+            for _ in $(seq 12); do cat {TEXTS}/*; done >/tmp/text
             echo '{SCRIPT}' >/tmp/words.py
             {RECORD} -e cpu-clock:u -F 701 sh -ec 'for _ in $(seq {runs}); do {command}; done >/dev/null'"
         ),

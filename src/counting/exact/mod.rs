@@ -25,6 +25,9 @@ use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch};
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
 /// They also wait for this many stops, so that a slow host still gets the program somewhere.
 const PARK_STOPS: u32 = 16;
+/// Interrupts also wait while an overflow is this near. The last rounds of a loop take an exit each,
+/// so ticks would gather there, and each lets Linux move the overflow by up to 128 events.
+const NEAR_OVERFLOW: u64 = 256;
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
     use Feature::{
@@ -68,6 +71,11 @@ impl Totals {
             }
         }
         overflows
+    }
+
+    fn is_near_overflow(&self) -> bool {
+        let mut running = self.running.iter().map(CounterId::index);
+        running.any(|index| self.targets[index].saturating_sub(self.totals[index]) <= NEAR_OVERFLOW)
     }
 }
 
@@ -291,7 +299,9 @@ impl Driver for Exact {
             Stop::Msr | Stop::GuestTrap => self.tracer.wait_for_return(vcpu),
             _ => {
                 let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
-                let interrupt_waits = served || overdue;
+                let can_wait =
+                    self.stops <= 2 * NEAR_OVERFLOW as u32 && self.counts.totals.is_near_overflow();
+                let interrupt_waits = served || overdue && !can_wait;
                 let user = vcpu.cpu().ring == Ring::User;
                 self.proceed(
                     user && (interrupt_waits || why != Stop::Breakpoint),
