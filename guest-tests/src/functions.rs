@@ -3,6 +3,7 @@
 //! Shares of functions in any program, stripped or not.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::Command;
 
 use crate::command::stdout_of;
@@ -24,15 +25,21 @@ fn function_offsets(file: &str) -> Vec<u64> {
 
 impl Recording {
     /// The percentage of ring 3's events in each function, which is named `FILE+OFFSET`.
+    /// Tasks whose names start with one of `others` are left out.
     #[track_caller]
-    pub fn function_shares(&self) -> BTreeMap<String, f64> {
+    pub fn function_shares(&self, others: &[&str]) -> BTreeMap<String, f64> {
         let (mut files, mut periods) = (BTreeMap::new(), BTreeMap::<_, f64>::new());
-        for line in self.fields("period,ip,dso,dsoff") {
-            let (period, rest) = line.split_once(' ').unwrap();
-            let (ip, place) = rest.trim_start().split_once(' ').unwrap();
-            let function = match place.trim_matches(['(', ')']).rsplit_once('+') {
+        for line in self.fields("comm,period,ip,dso,dsoff") {
+            if others.iter().any(|name| line.starts_with(name)) {
+                continue;
+            }
+            let (fields, place) = line.split_once(" (").unwrap();
+            let [.., period, ip] = Vec::from_iter(fields.split_whitespace())[..] else {
+                panic!("not a sample: {line:?}");
+            };
+            let function = match place.trim_end_matches(')').rsplit_once('+') {
                 _ if is_kernel(hex(ip)) => continue,
-                Some((file, offset)) if file.starts_with('/') => {
+                Some((file, offset)) if Path::new(file).exists() => {
                     let starts = files.entry(file.to_owned());
                     let starts: &Vec<u64> = starts.or_insert_with(|| function_offsets(file));
                     let below = &starts[..starts.partition_point(|start| *start <= hex(offset))];

@@ -273,15 +273,10 @@ impl Case {
     /// Where the PMU fails it, perf quietly samples with a timer and gives a plausible profile.
     #[track_caller]
     pub fn recording(&self) -> Recording {
-        let recording = self.any_recording();
+        let recording = Recording::from_debian(self.file("perf.data"), self.debian);
         let events = recording.perf("evlist", &[]);
         assert!(!events.contains("-clock"), "perf fell back to {events}");
         recording
-    }
-
-    /// The same, of any event.
-    pub fn any_recording(&self) -> Recording {
-        Recording::from_debian(self.file("perf.data"), self.debian)
     }
 
     /// The counts that `perf stat -x ';'` wrote to the case's standard error.

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! A sample of cycles falls where the time went, by the same guest's `cpu-clock`.
+//!
+//! Both sample the same run. In an emulator, a function's true share can change fivefold from one
+//! second to the next.
 
 use std::collections::BTreeSet;
 
-use vm_pmu_guest_tests::{Plan, Program, Suite, TEXTS};
+use vm_pmu_guest_tests::{Plan, Program, Recording, Suite, TEXTS};
 
 use crate::checks::{assert_true_stacks, stacks_in};
 use crate::models::RECORD;
@@ -29,7 +32,7 @@ for line in open(sys.argv[1]):
 const SKEW: &str = "skew 1000000";
 const GZIP: &str = "/usr/bin/gzip -c /tmp/text";
 const SORT: &str = "/usr/bin/sort /tmp/text /tmp/text";
-const PYTHON: &str = "/usr/bin/python3 -S /tmp/words.py /tmp/text";
+const PYTHON: &str = "/usr/bin/python3 -S /tmp/words.py /tmp/short";
 
 fn case_name(event: &str, rate: &str) -> String {
     format!("{event} {rate}")
@@ -53,21 +56,23 @@ fn cases(plan: Plan, command: &str, events: &[&str], rates: &[&str], samples: u3
             plan = plan.options(["--copy", &format!("{library}/{part}")]);
         }
     }
-    // In an emulator, the speed of a function depends on its address, so that is fixed.
-    let runs = samples / 200;
     plan = plan.case(
-        "clock",
+        "setup",
         format!(
-            "echo 0 >/proc/sys/kernel/randomize_va_space
-            for _ in $(seq 12); do cat {TEXTS}/*; done >/tmp/text
-            echo '{SCRIPT}' >/tmp/words.py
-            {RECORD} -e cpu-clock:u -F 701 sh -ec 'for _ in $(seq {runs}); do {command}; done >/dev/null'"
+            "cat {TEXTS}/* >/tmp/short
+            for _ in $(seq 12); do cat /tmp/short; done >/tmp/text
+            echo '{SCRIPT}' >/tmp/words.py"
         ),
     );
+    // A timer that expires during one of our samples lands on it, so it has to be much the faster.
+    let clock = format!("{RECORD} -o clock.data -e cpu-clock:u -F 499");
     for event in events {
         for rate in rates {
-            let record = format!("SAMPLES={samples} {RECORD} {event} {rate} measure run {command}");
-            plan = plan.case(case_name(event, rate), record);
+            let record = format!("{RECORD} {event} {rate} measure run {command}");
+            plan = plan.case(
+                case_name(event, rate),
+                format!("SAMPLES={samples} {clock} {record}"),
+            );
         }
     }
     plan.timeouts(600, 3000)
@@ -75,14 +80,12 @@ fn cases(plan: Plan, command: &str, events: &[&str], rates: &[&str], samples: u3
 
 /// Asserts that each function with over 10% of either profile is within `points` of the clock's.
 fn assert_fair(guest: &Suite, events: &[&str], rates: &[&str], points: f64) {
-    let clock = guest.passed("clock").any_recording().function_shares();
     let mut worst = 0.0f64;
     for event in events {
         for rate in rates {
-            let shares = guest
-                .passed(&case_name(event, rate))
-                .recording()
-                .function_shares();
+            let case = guest.passed(&case_name(event, rate));
+            let recordings = [Recording::new(case.file("clock.data")), case.recording()];
+            let [clock, shares] = recordings.map(|r| r.function_shares(&["perf", "measure"]));
             for function in BTreeSet::from_iter(clock.keys().chain(shares.keys())) {
                 let [expected, seen] = [&clock, &shares].map(|s| *s.get(function).unwrap_or(&0.0));
                 if expected.max(seen) > 10.0 {

@@ -74,7 +74,7 @@ fn assert_zeros_are_remarked(guest: &Suite) {
         zeros.push(
             line.event
                 .to_lowercase()
-                .replace("cpu/event=0xc0/", "r00c0"),
+                .replace("cpu/event=0xc0/", "instructions"),
         );
     }
     for name in zeros.iter().filter(|name| !is_software(name)) {
