@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 use std::{io, mem, ptr};
 
 use kvm_bindings::kvm_run;
@@ -67,16 +67,12 @@ fn ring_on(signal: libc::c_int) -> io::Result<()> {
 
 /// Our own mapping of a vCPU's run structure, which stays valid if the `VcpuFd` is dropped.
 pub(super) struct Doorbell {
-    run: *mut libc::c_void,
+    /// It never changes, and what it points to is only accessed atomically.
+    run: AtomicPtr<libc::c_void>,
     rung: AtomicBool,
     /// The PMU has gone, so nothing would answer.
     retired: AtomicBool,
 }
-
-// SAFETY: the mapping belongs to the process, and is only accessed atomically.
-unsafe impl Send for Doorbell {}
-// SAFETY: as above.
-unsafe impl Sync for Doorbell {}
 
 impl Doorbell {
     pub(super) fn new(vcpu: &impl AsRawFd) -> io::Result<Arc<Self>> {
@@ -88,13 +84,14 @@ impl Doorbell {
             return Err(io::Error::last_os_error());
         }
         let (rung, retired) = Default::default();
+        let run = AtomicPtr::new(run);
         Ok(Arc::new(Self { run, rung, retired }))
     }
 
     fn immediate_exit(&self) -> &AtomicU8 {
         let offset = mem::offset_of!(kvm_run, immediate_exit);
         // SAFETY: the byte lies in the mapping, which lives as long as `self`.
-        unsafe { AtomicU8::from_ptr(self.run.cast::<u8>().add(offset)) }
+        unsafe { AtomicU8::from_ptr(self.run.load(SeqCst).cast::<u8>().add(offset)) }
     }
 
     /// Makes this the doorbell of the calling thread.
@@ -146,7 +143,7 @@ impl Doorbell {
 impl Drop for Doorbell {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `new` made, and nothing refers to it any more.
-        unsafe { libc::munmap(self.run, size_of::<kvm_run>()) };
+        unsafe { libc::munmap(*self.run.get_mut(), size_of::<kvm_run>()) };
     }
 }
 
