@@ -36,3 +36,20 @@ impl<'de> Deserialize<'de> for Features {
         Ok(Vec::deserialize(deserializer)?.into_iter().collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_are_stored_by_name() {
+        let json = r#"["exact","zen5",["cycles","lbr"]]"#;
+        let settings: (Counters, Model, Features) = serde_json::from_str(json).unwrap();
+        assert_eq!(
+            settings.2,
+            Features::from_iter([Feature::Cycles, Feature::Lbr])
+        );
+        assert_eq!(serde_json::to_string(&settings).unwrap(), json);
+        assert!(serde_json::from_str::<Model>(r#""zen0""#).is_err());
+    }
+}

@@ -59,6 +59,7 @@ impl FakePort {
         (registers[7] >> (2 * number) & 3 != 0).then_some(registers[number])
     }
 
+    #[cfg(all(test, feature = "tracer"))]
     pub(super) fn slot_of(&self, address: u64) -> Option<usize> {
         (0..4).find(|number| self.breakpoint(*number) == Some(address))
     }

@@ -155,6 +155,18 @@ mod tests {
     }
 
     #[test]
+    fn requests_have_the_numbers_in_linuxs_headers() {
+        let regs = kvm::<kvm_regs>("KVM_GET_REGS", _IOC_READ, 0x81);
+        let signal = fcntl("F_SETSIG", 10);
+        assert_eq!(
+            [regs.request, signal.request],
+            [Some(0x8090_ae81), Some(10)]
+        );
+        assert_eq!([regs.number, signal.number], [16, 72]);
+        assert!([regs, signal].iter().all(|call| VCPU.contains(call)));
+    }
+
+    #[test]
     fn ioctl_and_fcntl_are_never_allowed_whole() {
         for call in Thread::Vmm.syscalls() {
             let multiplexed = matches!(call.number, libc::SYS_ioctl | libc::SYS_fcntl);

@@ -97,3 +97,39 @@ impl VmPmu {
         VcpuPmu::new(Arc::clone(&self.shared), Arc::clone(&self.vm), vcpu, memory)
     }
 }
+
+#[cfg(all(test, feature = "tracer"))]
+mod tests {
+    use super::*;
+    use crate::spec::models::Model;
+
+    #[test]
+    fn a_vmm_learns_what_to_filter_and_what_to_put_in_cpuid() {
+        // IBS has a register among the x2APIC's, which no filter reaches.
+        for (model, counter, reasons) in [(Model::Srf, 0x4c1, 4), (Model::Zen5, 0xc001_0201, 5)] {
+            let (mut cpuid, model) = (CpuId::new(0).unwrap(), Some(model));
+            let config = Config {
+                model,
+                ..Config::default()
+            };
+            let pmu = VmPmu {
+                shared: Arc::new(Shared::new(&Host::without_pmu(), &cpuid, &config).unwrap()),
+                vm: Arc::new(std::fs::File::open("/dev/null").unwrap().into()),
+            };
+            assert_eq!(
+                (pmu.offer().model, pmu.msr_exit_reasons()),
+                (model, reasons)
+            );
+            assert!(
+                pmu.msr_ranges()
+                    .iter()
+                    .any(|range| range.contains(&counter))
+            );
+            pmu.patch_cpuid(&mut cpuid).unwrap();
+            assert_eq!(
+                crate::device::identity_of(&leaves_of(&cpuid)),
+                model.map(Model::identity)
+            );
+        }
+    }
+}

@@ -178,3 +178,76 @@ fn judge(
         cycles: branches && mostly(timed),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sample::{MemoryAccess, Registers};
+
+    /// What a flawless sampler records of the program's load.
+    fn right() -> Sample {
+        let branch = |(from, to)| Branch {
+            from,
+            to,
+            mispredicted: Some(false),
+            cycles: Some(2),
+            ..Branch::default()
+        };
+        let mut registers = Registers::default();
+        registers.general[3] = DATA;
+        registers.general[8..].copy_from_slice(&planted());
+        Sample {
+            ring: Ring::User,
+            ip: LOAD,
+            registers: Some(registers),
+            memory: Some(MemoryAccess {
+                address: Some(DATA),
+                level: Some(Level::L1),
+                cache_latency: Some(5),
+                ..MemoryAccess::default()
+            }),
+            branches: Some([LOOP, JUMP, LOOP, JUMP].into_iter().map(branch).collect()),
+            ..Sample::default()
+        }
+    }
+
+    fn verdict(sampler: HostSampler, spoil: impl Fn(&mut Sample)) -> Result<String, &'static str> {
+        let mut samples = vec![right(); 10];
+        samples.iter_mut().for_each(spoil);
+        judge(sampler, samples, 0).map(|fields| fields.names())
+    }
+
+    #[test]
+    fn only_fields_that_come_out_right_are_used() {
+        let all = verdict(HostSampler::Pebs, |_| ()).unwrap();
+        let check = |name, spoil: fn(&mut Sample)| {
+            let left = verdict(HostSampler::Pebs, spoil).unwrap();
+            assert!(all.contains(name) && !left.contains(name), "{name}: {left}");
+        };
+        check("data addresses", |s| {
+            s.memory.as_mut().unwrap().address = Some(8)
+        });
+        check("levels", |s| {
+            s.memory.as_mut().unwrap().level = Some(Level::Dram)
+        });
+        check("registers", |s| {
+            s.registers.as_mut().unwrap().general[15] = 0
+        });
+        check("branches", |s| {
+            s.branches = Some([Branch::default(); 4].into_iter().collect())
+        });
+    }
+
+    #[test]
+    fn a_sampler_that_misses_the_guest_is_refused() {
+        let refusal = |sampler, spoil: fn(&mut Sample)| verdict(sampler, spoil).unwrap_err();
+        assert!(
+            judge(HostSampler::Ibs, Vec::new(), 0)
+                .unwrap_err()
+                .contains("nothing")
+        );
+        assert!(refusal(HostSampler::Ibs, |s| s.ring = Ring::Kernel).contains("only the host"));
+        assert!(refusal(HostSampler::Ibs, |s| s.ip = STORE).contains("addresses wrong"));
+        assert!(refusal(HostSampler::Lbr, |s| s.branches = None).contains("branches wrong"));
+    }
+}

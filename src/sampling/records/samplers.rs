@@ -165,6 +165,14 @@ impl HostSamplers {
 
 #[cfg(test)]
 impl HostSamplers {
+    #[cfg(test)]
+    pub(super) fn with_software_ibs() -> Self {
+        Self {
+            ibs: Some(perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE),
+            ..Self::default()
+        }
+    }
+
     /// Those of a host that has every sampler.
     pub(super) fn of_any_host() -> Self {
         Self {

@@ -4,6 +4,7 @@
 
 mod attributes;
 mod files;
+mod kernel;
 mod pacing;
 
 use std::collections::BTreeMap;

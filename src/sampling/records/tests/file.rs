@@ -199,3 +199,32 @@ fn a_damaged_file_is_refused_or_read() {
     }
     assert!(outcomes.iter().all(|count| *count > 2000), "{outcomes:?}");
 }
+
+#[test]
+fn a_branch_without_a_type_gets_one_only_where_linux_needs_and_takes_it() {
+    let file = file_of(&[perf_data::sample(1, 0x1000, [0; 3], &[[0x10, 0x20, 2]])]);
+    for (model, rings, kind, logged) in [
+        (Model::Srf, Rings::USER, Some(BranchKind::Conditional), 1),
+        (Model::Icx, Rings::ALL, None, 0),
+        (Model::Icx, Rings::USER, None, 1),
+    ] {
+        let warnings = Warnings::default();
+        let mut replaying = Replaying::new(Replay::parse(file.clone()).unwrap(), warnings.clone());
+        let mut overflow = precise(EventKind::Cycles);
+        overflow.request.branches = Some(BranchFilter {
+            rings,
+            ..USER_BRANCHES
+        });
+        let mut next = || ask(&mut replaying, model, &overflow, Stop::Kick, Instant::now());
+        let Answer::Sample(sample) = next() else {
+            panic!("no sample");
+        };
+        let branch = sample.branches.unwrap().youngest_first()[0];
+        assert_eq!(
+            (branch.from, branch.kind, warnings.count()),
+            (0x10, kind, logged)
+        );
+        assert!(matches!(next(), Answer::Nothing));
+        assert_eq!(replaying.take_stats().records, 1);
+    }
+}

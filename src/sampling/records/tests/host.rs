@@ -276,3 +276,46 @@ fn planted_host_addresses_never_reach_guest_memory() {
     // The guest's own parts of the last three did arrive.
     assert_eq!([DATA, FORTH.0].map(count), [3, 1]);
 }
+
+/// `cpu-clock` stands in for IBS, so all its records are the host's own.
+#[test]
+fn the_hosts_own_records_are_withheld_until_the_tracer_takes_over() {
+    let host = ProvenSamplers {
+        samplers: HostSamplers::with_software_ibs(),
+        proven: vec![(HostSampler::Ibs, ALL)],
+    };
+    // This signal is ignored by default.
+    let kick = crate::sys::Kick::of_this_thread(libc::SIGURG);
+    let mut records = HostRecords::new(host, kick, Warnings::default());
+    let (cycles, start) = (precise(EventKind::Cycles), Instant::now());
+    let awaits = |records: &mut HostRecords, why, millis| {
+        let now = start + Duration::from_millis(millis);
+        match ask(records, Model::Spr, &cycles, why, now) {
+            Answer::Later => true,
+            Answer::Pass => false,
+            answer => panic!("{answer:?}"),
+        }
+    };
+    assert!(
+        awaits(&mut records, Stop::Kick, 0),
+        "perf_event_paranoid is over 1"
+    );
+    while records.take_stats().records_withheld == 0 {
+        assert!(awaits(&mut records, Stop::Kick, 1) && start.elapsed().as_secs() < 60);
+    }
+    assert!(!awaits(&mut records, Stop::Kick, 21));
+
+    // After the guest has cut a wait short, the tracer gets the next turn.
+    let stops = [
+        Stop::Kick,
+        Stop::Breakpoint,
+        Stop::Msr,
+        Stop::Kick,
+        Stop::Kick,
+    ];
+    assert_eq!(
+        stops.map(|why| awaits(&mut records, why, 30)),
+        [true, true, false, false, true]
+    );
+    assert_eq!(records.take_stats().records, 0);
+}

@@ -7,12 +7,18 @@ mod file;
 #[cfg(feature = "host-records")]
 mod host;
 
+use std::time::Instant;
+
 use super::*;
-use crate::device::{Feature, Overflow, Program};
+use crate::device::{Backing, Device, Feature, Overflow, Profile, Program};
 use crate::sample::{BranchFilter, Level, MemoryOp, Request, Rings, Sample};
+use crate::sampling::provider::{Answer, Provider, Stop, Stopped};
 use crate::spec::event::{Event, EventKind, Selector};
+use crate::spec::models::Model;
 use crate::testing::perf_data;
+use crate::testing::source::FakeSource;
 use crate::testing::vcpu::FakeVcpu;
+use crate::warnings::Warnings;
 
 const KERNEL: u64 = 0xffff_ffff_8100_0000;
 /// The data sources of a load and of a store that hit the L1 cache.
@@ -39,4 +45,34 @@ fn precise(kind: EventKind) -> Overflow {
             ..Request::default()
         },
     }
+}
+
+/// Asks `provider` at a stop of a guest in ring 3, whose `model` has every feature.
+fn ask(
+    provider: &mut dyn Provider,
+    model: Model,
+    overflow: &Overflow,
+    why: Stop,
+    now: Instant,
+) -> Answer {
+    let backing = Backing {
+        features: Feature::ALL.iter().copied().collect(),
+        general_counters: 8,
+    };
+    let mut vcpu = FakeVcpu::new();
+    vcpu.cpu.ring = crate::sample::Ring::User;
+    let (device, source) = (
+        &mut Device::new(Profile::new(model.identity(), backing)),
+        &mut FakeSource::default(),
+    );
+    provider.ask(
+        overflow,
+        &mut Stopped {
+            why,
+            now,
+            vcpu: &vcpu,
+            device,
+            source,
+        },
+    )
 }
