@@ -24,13 +24,28 @@ fn function_offsets(file: &str) -> Vec<u64> {
 }
 
 impl Recording {
-    /// The percentage of ring 3's events in each function, which is named `FILE+OFFSET`.
-    /// Tasks whose names start with one of `others` are left out.
+    /// Each sample's time, in seconds.
     #[track_caller]
-    pub fn function_shares(&self, others: &[&str]) -> BTreeMap<String, f64> {
+    pub fn times(&self) -> Vec<f64> {
+        let seconds = |line: &String| line.trim_end_matches(':').parse().unwrap();
+        self.fields("time").iter().map(seconds).collect()
+    }
+
+    /// The percentage of ring 3's events in each function, which is named `FILE+OFFSET`.
+    ///
+    /// Tasks whose names start with one of `others` are left out. So is the first sample after each
+    /// of `pauses`, which are sorted times.
+    #[track_caller]
+    pub fn function_shares(&self, others: &[&str], mut pauses: &[f64]) -> BTreeMap<String, f64> {
         let (mut files, mut periods) = (BTreeMap::new(), BTreeMap::<_, f64>::new());
-        for line in self.fields("comm,period,ip,dso,dsoff") {
-            if others.iter().any(|name| line.starts_with(name)) {
+        for (line, time) in self
+            .fields("comm,period,ip,dso,dsoff")
+            .iter()
+            .zip(self.times())
+        {
+            let passed = pauses.partition_point(|pause| *pause <= time);
+            pauses = &pauses[passed..];
+            if passed > 0 || others.iter().any(|name| line.starts_with(name)) {
                 continue;
             }
             let (fields, place) = line.split_once(" (").unwrap();

@@ -112,6 +112,7 @@ fn nothing_leads_out_of_the_out_folder() {
 }
 
 #[test]
+#[ignore = "long"]
 fn links_already_in_the_out_folder_are_not_followed_and_cost_no_file() {
     let outside = scratch("links-outside");
     fs::write(outside.join("file"), "untouched").unwrap();

@@ -17,8 +17,8 @@ const EVENTS: &[&str] = &["-e cycles:u", "-e cycles:upp", "-e cycles:upp -b"];
 const IBS: &[&str] = &["-e cycles:p"];
 const RATES: &[&str] = &["-c 10000000", "-F 997", ""];
 
-/// With these, chance moves a share by about 1.5 points at most.
-const SAMPLES: u32 = 1100;
+/// With these, a share's standard error is about one point.
+const SAMPLES: u32 = 2200;
 
 const SCRIPT: &str = "
 import sys
@@ -64,7 +64,6 @@ fn cases(plan: Plan, command: &str, events: &[&str], rates: &[&str], samples: u3
             echo '{SCRIPT}' >/tmp/words.py"
         ),
     );
-    // A timer that expires during one of our samples lands on it, so it has to be much the faster.
     let clock = format!("{RECORD} -o clock.data -e cpu-clock:u -F 499");
     for event in events {
         for rate in rates {
@@ -84,8 +83,11 @@ fn assert_fair(guest: &Suite, events: &[&str], rates: &[&str], points: f64) {
     for event in events {
         for rate in rates {
             let case = guest.passed(&case_name(event, rate));
-            let recordings = [Recording::new(case.file("clock.data")), case.recording()];
-            let [clock, shares] = recordings.map(|r| r.function_shares(&["perf", "measure"]));
+            let (others, ours) = (["perf", "measure"], case.recording());
+            let shares = ours.function_shares(&others, &[]);
+            // A timer that expires while we take a sample fires just after that instruction.
+            let clock =
+                Recording::new(case.file("clock.data")).function_shares(&others, &ours.times());
             for function in BTreeSet::from_iter(clock.keys().chain(shares.keys())) {
                 let [expected, seen] = [&clock, &shares].map(|s| *s.get(function).unwrap_or(&0.0));
                 if expected.max(seen) > 10.0 {

@@ -65,6 +65,7 @@ macro_rules! with_and_without_pti {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             #[test]
+            #[ignore = "long"]
             fn pti_on() {
                 super::$test(&super::PTI_ON);
             }
