@@ -4,7 +4,7 @@
 
 use vm_pmu_guest_tests::{Program, Recording, Run, Suite, read_text, workload};
 
-use crate::checks::{assert_real_ips, assert_true_stacks};
+use crate::checks::{FULL_STACK, assert_real_ips, assert_true_stacks};
 
 const RECORD: &str = "perf record -BN --no-bpf-event";
 
@@ -57,9 +57,9 @@ fn printed(case: &str) -> Vec<u64> {
     text.lines().map(|line| line.parse().unwrap()).collect()
 }
 
-/// The samples in `program`, which must be at its instructions, with true branches.
-fn assert_true_profile(program: &str, recording: &Recording) {
-    let program = Program::workload(program);
+/// The samples in `hot`, which must be at its instructions, with true branches.
+fn assert_true_profile(recording: &Recording) {
+    let program = Program::workload("hot");
     let (mut samples, mut stacks) = (Vec::new(), Vec::new());
     for (sample, stack) in recording
         .samples()
@@ -68,7 +68,7 @@ fn assert_true_profile(program: &str, recording: &Recording) {
     {
         // The others are in the programs that start it, or pass through the vDSO.
         let inside = |address| program.instruction(address).is_some();
-        if ["three_quarters", "one_quarter", "_start"].contains(&&*sample.symbol)
+        if ["three_quarters", "one_quarter"].contains(&&*sample.symbol)
             && stack.iter().all(|branch| inside(branch.to))
         {
             samples.push(sample);
@@ -111,7 +111,7 @@ fn a_cpu_profiles_after_it_was_offline() {
         "{}",
         case.dmesg
     );
-    assert_true_profile("hot", &case.recording());
+    assert_true_profile(&case.recording());
 }
 
 #[test]
@@ -125,7 +125,26 @@ fn a_32_bit_program_has_a_true_profile() {
                 format!("{RECORD} -e cycles:upp -b -c 1000000 calls_32 long"),
             )
     });
-    assert_true_profile("calls_32", &GUEST.passed("compat").recording());
+    let (program, recording) = (
+        Program::workload("calls_32"),
+        GUEST.passed("compat").recording(),
+    );
+    assert_real_ips(&program, &recording.samples());
+    // Such code is only stepped, so the tracer cannot see whether an instruction will come back.
+    // Only those in the inner loop are worth the wait.
+    let (mut in_loop, mut full) = (0, 0);
+    for (sample, stack) in recording.samples().iter().zip(recording.branch_stacks()) {
+        program.check_stack(&stack).unwrap();
+        let text = program.instruction(sample.ip).map_or("", |i| &i.text);
+        if text.starts_with("dec") && text.ends_with("%ecx") {
+            in_loop += 1;
+            full += usize::from(stack.len() == FULL_STACK);
+        }
+    }
+    assert!(
+        in_loop > 0 && 4 * full >= 3 * in_loop,
+        "{full} of {in_loop}"
+    );
     GUEST.assert_clean_log();
 }
 
@@ -152,7 +171,7 @@ const KEXEC: &str = r#"
         exit
     fi
     cd /
-    find . -xdev ! -path "./tmp/*" | cpio -o -H newc >/tmp/initramfs
+    find . -xdev ! -path ./tmp/initramfs | cpio -o -H newc >/tmp/initramfs
     perf record -BN --no-bpf-event -o /tmp/first.data -a -e cycles:pp -b -c 100000000 \
         "$2" "$1" /tmp/initramfs "$(cat /proc/cmdline) second-kernel"
 "#;
@@ -181,5 +200,5 @@ fn a_kernel_that_kexec_starts_in_mid_profile_can_profile() {
         log.contains("second-kernel") && !log.contains("Call Trace"),
         "{log}"
     );
-    assert_true_profile("hot", &Recording::new(run.dir().join("out/perf.data")));
+    assert_true_profile(&Recording::new(run.dir().join("out/perf.data")));
 }

@@ -79,10 +79,13 @@ fn touched(guest: &Suite, case: &str) -> BTreeSet<(u64, String)> {
 on_guests!(addresses_fall_on_exactly_the_touched_fields, [ZEN4_CLOCK], long: [SPR_CLOCK, SRF_EXACT, ICX_CLOCK, GNR_CLOCK]);
 
 fn addresses_fall_on_exactly_the_touched_fields(guest: &Suite) {
-    let record = Program::workload("fields").symbol("record");
+    let program = Program::workload("fields");
+    // The function also loads its number of rounds, once.
+    let [record, rounds] = ["record", "rounds"].map(|name| program.symbol(name));
     let addresses: Vec<_> = touched(guest, "mem")
         .into_iter()
         .map(|(address, _)| address)
+        .filter(|address| *address != rounds)
         .collect();
     assert_eq!(addresses, [8, 72, 136].map(|offset| record + offset));
     let report = guest.passed("mem").stdout_text();
