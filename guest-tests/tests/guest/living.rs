@@ -166,7 +166,7 @@ fn a_program_that_is_sampled_with_a_period_of_one_finishes() {
 /// Runs once in each kernel, with the paths of the bzImage, `kexec` and `hot`.
 const KEXEC: &str = r#"
     if grep -q second-kernel /proc/cmdline; then
-        perf record -BN --no-bpf-event -e cycles:upp -b -c 1000000 "$3" 1
+        perf record -BN --no-bpf-event -e cycles:upp -b -c 1000000 "$3" 20
         dmesg >kernel.log
         exit
     fi
