@@ -104,7 +104,7 @@ impl Device {
             }
             Register::Control(control, writable) if control.accepts(value, writable) => {
                 if std::mem::replace(self.controls.slot(control), value) != value {
-                    self.refresh(source);
+                    self.refresh_after(control, source);
                 }
             }
             Register::StatusClear(writable) if value & !writable == 0 => {

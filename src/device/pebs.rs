@@ -11,6 +11,9 @@ use crate::guest::{Fault, Linear};
 use crate::sample::{CounterId, CounterSet, MemoryAccess, Ring, Sample};
 use crate::spec::pebs::*;
 
+/// The most bytes of records in one write to the guest's memory.
+const BATCH_SIZE: usize = 2 * MAX_RECORD_SIZE;
+
 /// What goes into a record.
 pub(super) struct Contents<'a> {
     pub(super) pebs: Pebs,
@@ -176,10 +179,18 @@ impl DebugStore<'_> {
             });
         }
         let written = copies.min(room);
-        for copy in 0..written {
-            self.memory.write(index + copy * len, bytes)?;
-        }
         let end = index + written * len;
+        // Each write walks the page tables, so it takes many copies at once.
+        let mut batch = [0; BATCH_SIZE];
+        let per_batch = (BATCH_SIZE / bytes.len()).min(written as usize).max(1);
+        let batch = &mut batch[..per_batch * bytes.len()];
+        for copy in batch.chunks_exact_mut(bytes.len()) {
+            copy.copy_from_slice(bytes);
+        }
+        for start in (index..end).step_by(batch.len()) {
+            let size = batch.len().min((end - start) as usize);
+            self.memory.write(start, &batch[..size])?;
+        }
         self.memory
             .write(self.address.wrapping_add(DS_PEBS_INDEX), &end.to_le_bytes())?;
         Ok(Appended {

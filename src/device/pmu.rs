@@ -6,7 +6,7 @@ use super::counters::{Counter, Counters, Setting};
 use super::lbr::Stack;
 use super::metrics::Metrics;
 use super::profile::Profile;
-use super::registers::Controls;
+use super::registers::{Control, Controls};
 use super::source::{Program, Source};
 use super::unmeasured::{Unmeasured, UnmeasuredSet};
 use super::{amd, intel};
@@ -108,7 +108,22 @@ impl Device {
 
     /// Makes the counters follow the control registers.
     pub(super) fn refresh(&mut self, source: &mut dyn Source) {
-        for id in CounterId::all() {
+        self.refresh_counters(CounterId::all().collect(), source);
+    }
+
+    /// The same after a write to `control`. Linux writes some of them at every timer tick.
+    pub(super) fn refresh_after(&mut self, control: Control, source: &mut dyn Source) {
+        let affected = match control {
+            Control::Select(number) => CounterId::general(number.into()).into_iter().collect(),
+            // A disabled counter catches up when the guest enables it.
+            Control::Global | Control::PebsEnable => self.enabled(),
+            _ => CounterId::all().collect(),
+        };
+        self.refresh_counters(affected, source);
+    }
+
+    fn refresh_counters(&mut self, counters: CounterSet, source: &mut dyn Source) {
+        for id in counters.iter() {
             let mut setting = match self.profile.vendor() {
                 Vendor::Intel => intel::setting(&self.profile, &self.controls, id),
                 Vendor::Amd => amd::setting(&self.profile, &self.controls, id),
@@ -158,7 +173,11 @@ impl Device {
 
     /// Whether any counter is enabled locally.
     pub(crate) fn in_use(&self) -> bool {
-        !self.counters.matching(|c| c.setting().enabled).is_empty()
+        !self.enabled().is_empty()
+    }
+
+    fn enabled(&self) -> CounterSet {
+        self.counters.matching(|counter| counter.setting().enabled)
     }
 
     /// Whether the guest has a DS area, and has not given up its PEBS buffer. With its last event

@@ -77,6 +77,9 @@ impl dyn Port + '_ {
 
     /// Writes changed registers to KVM now, rather than at the next run.
     pub(super) fn flush_registers(&mut self) -> Result<(), Error> {
+        if self.run().kvm_dirty_regs & (REGS | SREGS) == 0 {
+            return Ok(());
+        }
         let kvm_sync_regs { regs, sregs, .. } = *self.registers();
         for (bit, change) in [(REGS, Change::Regs(&regs)), (SREGS, Change::Sregs(&sregs))] {
             if self.run().kvm_dirty_regs & bit != 0 {
