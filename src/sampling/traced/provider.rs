@@ -2,7 +2,7 @@
 
 //! Leads the vCPU from a kick to its sample.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::retired::Retired;
 use super::risk::Risk;
@@ -15,6 +15,9 @@ use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch, str
 
 /// When its cycles are up, IBS tags one of the operations that are dispatched together next.
 const DISPATCH_WIDTH: u32 = 6;
+
+/// How long a trace waits for the kernel to return. Interrupts are open meanwhile.
+const KERNEL_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A trace under way.
 struct Trace {
@@ -94,8 +97,12 @@ impl Traced {
 
     /// Takes in what the vCPU has done, and sends it on.
     fn follow(&mut self, trace: &mut Trace, guest: &mut Stopped) -> Answer {
+        let timeout = match self.tracer.is_running() {
+            true => TRACE_TIMEOUT,
+            false => KERNEL_TIMEOUT,
+        };
         let overdue = match guest.why {
-            Stop::Kick if guest.now - trace.progressed <= TRACE_TIMEOUT => return Answer::Later,
+            Stop::Kick if guest.now - trace.progressed <= timeout => return Answer::Later,
             Stop::Kick => true,
             Stop::Breakpoint => false,
             Stop::GuestTrap | Stop::Msr | Stop::Pause => return self.abandon(trace, guest.device),
@@ -128,7 +135,14 @@ impl Traced {
 
     /// Sends the vCPU towards the sample, or takes the sample where it stands.
     fn proceed(&mut self, trace: &mut Trace, guest: &mut Stopped) -> Answer {
-        let (outlook, candidate) = match self.plan(&trace.search, guest) {
+        let mut planned = self.plan(&trace.search, guest);
+        // A switch of tasks would have touched the LBR, so a signal handler starts or ends.
+        if let (Ok((Resumed::Elsewhere, _)), Goal::Instruction(_)) = (&planned, trace.search.goal) {
+            guest.device.break_branches();
+            trace.search.settle_at = 0;
+            planned = self.plan(&trace.search, guest);
+        }
+        let (outlook, candidate) = match planned {
             Ok((Resumed::Elsewhere, _)) => return self.abandon(trace, guest.device),
             Ok((_, None)) => return Answer::Later,
             Ok((_, Some(forecast))) => forecast,
@@ -216,7 +230,7 @@ impl Traced {
 
 impl Provider for Traced {
     fn ask(&mut self, overflow: &Overflow, guest: &mut Stopped) -> Answer {
-        let (answer, trace) = match self.trace.take() {
+        let (answer, mut trace) = match self.trace.take() {
             Some(mut trace) => (self.follow(&mut trace, guest), trace),
             None if !overflow.request.precise && overflow.request.branches.is_none() => {
                 return Answer::Nothing;
@@ -227,6 +241,10 @@ impl Provider for Traced {
                 (self.proceed(&mut trace, guest), trace)
             }
         };
+        if trace.progressed == guest.now {
+            // The time that a forecast takes is not the vCPU's.
+            trace.progressed = guest.now.max(Instant::now());
+        }
         match answer {
             Answer::Later => self.trace = Some(trace),
             _ => self.tracer.stop(),

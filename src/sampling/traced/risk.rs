@@ -15,15 +15,15 @@ const REMEMBERED: usize = 1024;
 pub(super) struct Risk {
     /// Each sample adds one, and each loss takes [`SAMPLES_PER_LOSS`].
     credit: i32,
-    /// Addresses that came back the last time that a trace ran on for them, by their hash.
-    returning: Box<[u64]>,
+    /// Addresses by their hash, and whether each came back the last time that a trace ran on for it.
+    outcomes: Box<[(u64, bool)]>,
 }
 
 impl Risk {
     pub(super) fn new() -> Self {
         Self {
-            credit: 0,
-            returning: vec![0; REMEMBERED].into(),
+            credit: SAMPLES_PER_LOSS,
+            outcomes: vec![(0, false); REMEMBERED].into(),
         }
     }
 
@@ -33,19 +33,23 @@ impl Risk {
 
     /// Whether the trace for a kick at `pc` may run on.
     pub(super) fn allows(&self, pc: u64) -> bool {
-        self.credit >= 0 || self.returning[Self::slot(pc)] == pc
+        match self.outcomes[Self::slot(pc)] {
+            // An address that has failed must leave credit for those that are yet to be tried.
+            (known, came_back) if known == pc => came_back || self.credit == SAMPLES_PER_LOSS,
+            _ => self.credit >= 0,
+        }
     }
 
     /// The trace for a kick at `pc` has found its sample, after it `ran_on` or not.
     pub(super) fn found(&mut self, pc: u64, ran_on: bool) {
         self.credit = (self.credit + 1).min(SAMPLES_PER_LOSS);
         if ran_on {
-            self.returning[Self::slot(pc)] = pc;
+            self.outcomes[Self::slot(pc)] = (pc, true);
         }
     }
 
     pub(super) fn lost(&mut self, pc: u64) {
         self.credit = (self.credit - SAMPLES_PER_LOSS).max(-4 * SAMPLES_PER_LOSS);
-        self.returning[Self::slot(pc)] = 0;
+        self.outcomes[Self::slot(pc)] = (pc, false);
     }
 }

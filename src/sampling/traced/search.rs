@@ -17,6 +17,12 @@ use crate::trace::Step;
 /// The most instructions that are traced for one sample.
 pub(super) const LONGEST: u32 = 8192;
 
+/// A short stack will do after this many entries to a kernel that is not traced. At each one, the
+/// kernel may switch tasks, and the sample is then lost.
+const ENOUGH_KERNEL_ENTRIES: u32 = 2;
+/// The search ends after this many, as each costs several exits.
+const MOST_KERNEL_ENTRIES: u32 = 16;
+
 /// A sample of events falls on any of this many.
 pub(super) const SPREAD: u32 = 16;
 
@@ -39,6 +45,9 @@ pub(super) struct Search {
     /// The instructions that have retired, and the branches among them that the guest records.
     pub(super) seen: u32,
     branches: u32,
+    kernel_entries: u32,
+    /// Where the last instruction led.
+    next: u64,
     /// The last value of `seen` at which a sample would have been fair, if with a short stack.
     pub(super) candidate: Option<u32>,
     /// From this value of `seen` on, a short stack will do.
@@ -62,6 +71,8 @@ impl Search {
             goal,
             seen: 0,
             branches: 0,
+            kernel_entries: 0,
+            next: pc,
             // An interrupt reports the instruction that has yet to run.
             candidate: (!request.precise).then_some(0),
             settle_at: LONGEST / 2,
@@ -75,7 +86,7 @@ impl Search {
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        self.seen >= LONGEST
+        self.seen >= LONGEST || self.kernel_entries > MOST_KERNEL_ENTRIES
     }
 
     /// The address and ring that a sample would report if it were taken after `step`.
@@ -101,10 +112,17 @@ impl Search {
             .zip(step.branch())
             .is_some_and(|(f, b)| f.accepts(&b));
         self.branches += u32::from(recorded);
+        self.kernel_entries += u32::from(step.next_ring == Ring::Kernel && !self.follows_kernel());
+        // No traced step leads to where the kernel returns, so an interrupt skids by one from there.
+        let resumes = std::mem::replace(&mut self.next, step.next) != step.pc && !step.taken;
+        let is_at = |pc| self.reported(step).0 == pc || resumes && step.pc == pc;
         let ready = match self.goal {
             _ if !self.allows(step) => return false,
-            Goal::Instruction(pc) if self.reported(step).0 != pc => return false,
-            Goal::Instruction(_) => filter.is_none_or(|f| self.branches >= f.depth.into()),
+            Goal::Instruction(pc) if !is_at(pc) => return false,
+            Goal::Instruction(_) => {
+                filter.is_none_or(|f| self.branches >= f.depth.into())
+                    || self.kernel_entries >= ENOUGH_KERNEL_ENTRIES
+            }
             Goal::Event(left) => {
                 self.goal = Goal::Event(left.saturating_sub(1));
                 left == 0
