@@ -31,6 +31,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 /// Keeps one stalled sample from silencing a profile.
 const LONGEST_COST: Duration = Duration::from_millis(100);
 
+/// Counters that start this long after an interrupt are started by something other than its handler.
+const LONGEST_HANDLER: Duration = Duration::from_secs(1);
+
 /// The samples over which the cost is averaged, and the stride.
 const COST_MEMORY: u32 = 32;
 const STRIDE_MEMORY: u32 = 64;
@@ -137,8 +140,8 @@ impl RateLimiter {
             interrupt.entered = true;
             return false;
         }
-        // A handler that leaves the counters running gives no sign of its end.
-        let ended = if interrupt.entered {
+        // A handler that leaves the counters running, or stopped, gives no sign of its end.
+        let ended = if interrupt.entered && guest.now - interrupt.raised < LONGEST_HANDLER {
             guest.now
         } else {
             interrupt.raised

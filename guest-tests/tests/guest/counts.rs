@@ -181,7 +181,13 @@ on_guests!(a_program_sampled_at_a_frequency_advances, [SPR_EXACT], long: [ZEN4_E
 
 fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
     for case in ["frequency", "frequency-plain"] {
-        assert_mixed_shares(&guest.passed(case).recording().samples(), 20.0);
+        let recording = guest.passed(case).recording();
+        assert_mixed_shares(&recording.samples(), 20.0);
+        // The copies of a record share its time.
+        let mut taken = recording.times();
+        taken.dedup();
+        let spacing = execution("mixed", &["twice"]).len() / taken.len();
+        assert!(spacing >= 1000, "{case}: {spacing}");
     }
     let samples = guest.passed("then-fixed").recording().samples().len() as u64;
     assert_eq!(samples, Counts::known("count_loop").instructions / 97);

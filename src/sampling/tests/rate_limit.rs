@@ -111,6 +111,42 @@ fn the_guest_runs_five_times_as_long_as_its_samples_take_and_steadily() {
 }
 
 #[test]
+fn a_handler_that_never_ends_does_not_delay_the_next_profile() {
+    let mut guest = guest(true);
+    guest.start(CYCLES | INT, MILLISECOND);
+    guest.run_to_kick();
+    assert!(guest.device.take_pmi().is_some());
+    guest.write(GLOBAL, 0);
+    guest.now += Duration::from_secs(5);
+    guest.start(CYCLES | INT, MILLISECOND);
+    assert_eq!(guest.run_to_kick(), MILLISECOND);
+}
+
+#[test]
+fn late_samples_at_a_frequency_stay_two_ticks_apart() {
+    let mut guest = guest(true);
+    guest.start(CYCLES | INT, 100_000);
+    let mut times = Vec::new();
+    while times.len() < 100 {
+        guest.run_to_kick();
+        if guest.device.take_pmi().is_some() {
+            times.push(guest.now);
+            guest.write(GLOBAL, 0);
+            guest.now += 2 * HANDLER;
+            guest.write(ACK, 1);
+            guest.write(COUNTER, WRAP - 100_000 - times.len() as u64);
+            guest.write(GLOBAL, 1);
+        }
+    }
+    for pair in times[10..].windows(2) {
+        assert!(
+            (8..16).contains(&(pair[1] - pair[0]).as_millis()),
+            "{pair:?}"
+        );
+    }
+}
+
+#[test]
 fn a_stride_ends_with_its_profile() {
     let mut guest = guest(true);
     profile(&mut guest, CYCLES | INT, 1000);
