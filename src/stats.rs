@@ -83,6 +83,8 @@ totals! {
     Stats {
         /// Exits, by cause.
         exits: Exits,
+        /// MSR accesses and RDPMCs that were served in the exit of an earlier one.
+        traps_in_bursts: u64,
         /// Overflows that were served.
         samples: u64,
         /// Interrupts that were delivered.

@@ -8,12 +8,26 @@ use super::pmu::{Device, GeneralProtection};
 use super::registers::{Control, Register, Width, flag, global_bit, global_bits};
 use super::source::Source;
 use super::{amd, intel};
+use crate::guest::PmuAccess;
 use crate::sample::{CounterId, CounterSet};
 use crate::spec::identity::Vendor;
 use crate::spec::intel::{GLOBAL_COUNTERS_FROZEN, GLOBAL_INUSE_PMI};
 use crate::spec::lbr::LBR_DEPTHS;
 
 impl Device {
+    /// Returns the value that was read or written.
+    pub(crate) fn access(
+        &mut self,
+        access: PmuAccess,
+        source: &mut dyn Source,
+    ) -> Result<u64, GeneralProtection> {
+        match access {
+            PmuAccess::Rdmsr(index) => self.read_msr(index, source),
+            PmuAccess::Wrmsr(index, value) => self.write_msr(index, value, source).map(|()| value),
+            PmuAccess::Rdpmc(ecx) => self.rdpmc(ecx, source),
+        }
+    }
+
     pub(crate) fn read_msr(
         &mut self,
         index: u32,

@@ -10,7 +10,7 @@ use super::registers::{Control, Controls};
 use super::source::{Program, Source};
 use super::unmeasured::{Unmeasured, UnmeasuredSet};
 use super::{amd, intel};
-use crate::guest::Linear;
+use crate::guest::{Linear, PmuAccess};
 use crate::sample::{CounterId, CounterSet, Request};
 use crate::spec::ibs::LVT_MASKED;
 use crate::spec::identity::Vendor;
@@ -210,12 +210,26 @@ impl Device {
 
     /// An MSR write to pass on to the hypervisor, because it changed bits that are not the PMU's.
     pub(crate) fn take_forwarded(&mut self) -> Option<(u32, u64)> {
-        let theirs = match self.profile.vendor() {
+        let bits = self.controls.debug & self.forwarded_bits();
+        (std::mem::replace(&mut self.forwarded, bits) != bits).then_some((IA32_DEBUGCTL, bits))
+    }
+
+    /// Whether `access` is the PMU's, and no concern of the hypervisor's.
+    pub(crate) fn serves_alone(&self, access: PmuAccess) -> bool {
+        match access {
+            PmuAccess::Rdpmc(_) => true,
+            PmuAccess::Wrmsr(IA32_DEBUGCTL, v) if v & self.forwarded_bits() != self.forwarded => {
+                false
+            }
+            PmuAccess::Rdmsr(index) | PmuAccess::Wrmsr(index, _) => self.profile.owns_msr(index),
+        }
+    }
+
+    fn forwarded_bits(&self) -> u64 {
+        match self.profile.vendor() {
             Vendor::Intel => intel::DEBUGCTL_FORWARDED,
             Vendor::Amd => amd::DEBUGCTL_FORWARDED,
-        };
-        let bits = self.controls.debug & theirs;
-        (std::mem::replace(&mut self.forwarded, bits) != bits).then_some((IA32_DEBUGCTL, bits))
+        }
     }
 
     /// What became of the overflows since the last call.

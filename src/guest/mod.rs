@@ -5,9 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod cpu;
+mod frames;
 mod paging;
 mod tables;
+mod trap;
 
 pub(crate) use cpu::{Cpu, Table, Vcpu};
+pub(crate) use frames::PageFrame;
 pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};
 pub(crate) use tables::{Descriptor, Frame, Gate};
+pub(crate) use trap::PmuAccess;

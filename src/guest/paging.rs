@@ -11,8 +11,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemory};
 
 use crate::sample::Ring;
 use crate::spec::x86::{
-    CR0_WP, CR4_LA57, EFER_LMA, PAGE_SIZE, PTE_ADDRESS, PTE_LARGE, PTE_NO_EXECUTE, PTE_PRESENT,
-    PTE_USER, PTE_WRITABLE,
+    CR0_WP, CR4_LA57, EFER_LMA, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_DIRTY, PTE_LARGE,
+    PTE_NO_EXECUTE, PTE_PRESENT, PTE_USER, PTE_WRITABLE,
 };
 
 /// Why an access was not made.
@@ -93,6 +93,26 @@ impl<'a> Linear<'a> {
 
     /// The physical address that `ring` reaches at `address`.
     pub(crate) fn translate(&self, address: u64, access: Access, ring: Ring) -> Result<u64, Fault> {
+        Ok(self.walk(address, access, ring, 0)?.0)
+    }
+
+    /// The same in a page of the kernel's own, if a processor would set no accessed or dirty bit.
+    pub(crate) fn translate_marked(&self, address: u64, access: Access) -> Result<u64, Fault> {
+        let (physical, entry) = self.walk(address, access, Ring::Kernel, PTE_ACCESSED)?;
+        match entry & PTE_USER != 0 || access == Access::Write && entry & PTE_DIRTY == 0 {
+            true => Err(Fault::Protection),
+            false => Ok(physical),
+        }
+    }
+
+    /// The physical address and the last entry, if each entry also has the `required` bits.
+    fn walk(
+        &self,
+        address: u64,
+        access: Access,
+        ring: Ring,
+        mut required: u64,
+    ) -> Result<(u64, u64), Fault> {
         if self.paging.efer & EFER_LMA == 0 {
             return Err(Fault::NoLongMode);
         }
@@ -105,7 +125,7 @@ impl<'a> Linear<'a> {
             return Err(Fault::NonCanonical);
         }
         let user = ring == Ring::User;
-        let mut required = if user { PTE_USER } else { 0 };
+        required |= if user { PTE_USER } else { 0 };
         if access == Access::Write && (user || self.paging.cr0 & CR0_WP != 0) {
             required |= PTE_WRITABLE;
         }
@@ -130,7 +150,7 @@ impl<'a> Linear<'a> {
                     return Err(Fault::Protection);
                 }
                 let offset = (1 << shift) - 1;
-                return Ok(table & !offset | address & offset);
+                return Ok((table & !offset | address & offset, entry));
             }
             shift -= 9;
         }

@@ -90,6 +90,11 @@ pub struct Config {
     pub hold_rdpmc_trap: bool,
     /// Let the tracer interpret ahead of the guest, which saves most of its exits.
     pub look_ahead: bool,
+    /// After a PMU trap, run the guest's kernel on to the next one, which then needs no exit.
+    ///
+    /// Its stores go through the memory given to [`VmPmu::create_vcpu`](crate::VmPmu::create_vcpu).
+    /// Like a device's, they show in that memory's dirty bitmap, and not in KVM's log.
+    pub bursts: bool,
 }
 
 impl Default for Config {
@@ -106,6 +111,7 @@ impl Default for Config {
             kick_signal: libc::SIGRTMIN() + 1,
             hold_rdpmc_trap: false,
             look_ahead: true,
+            bursts: true,
         }
     }
 }

@@ -95,6 +95,13 @@ impl Debug {
         self.embedder.control & KVM_GUESTDBG_ENABLE != 0
     }
 
+    /// Whether the vCPU has to run its own instructions, as a breakpoint may be set on any of them.
+    pub(super) fn is_watched(&self) -> bool {
+        self.has_debugger()
+            || self.watch.block_interrupts
+            || self.guest.iter().flatten().any(|(_, enabled)| *enabled)
+    }
+
     /// Whether the embedder's debugger is single-stepping.
     pub(super) fn is_stepping(&self) -> bool {
         self.embedder.control & KVM_GUESTDBG_SINGLESTEP != 0

@@ -126,6 +126,11 @@ impl Doorbell {
         self.immediate_exit().fetch_or(OUR_BIT, SeqCst);
     }
 
+    /// Lifts the bar, and leaves a ring for [`insist`](Self::insist).
+    pub(super) fn unbar(&self) {
+        self.immediate_exit().fetch_and(!OUR_BIT, SeqCst);
+    }
+
     /// Rings again if a ring is unanswered, since the VMM may have cleared `immediate_exit`.
     pub(super) fn insist(&self) {
         if self.rung.load(SeqCst) {
@@ -135,7 +140,7 @@ impl Doorbell {
 
     /// Lifts the bar. Returns whether the doorbell has rung since the last call.
     pub(super) fn answer(&self) -> bool {
-        self.immediate_exit().fetch_and(!OUR_BIT, SeqCst);
+        self.unbar();
         self.rung.swap(false, SeqCst)
     }
 }

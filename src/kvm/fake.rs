@@ -17,6 +17,7 @@ use super::host::Host;
 use super::port::{Change, Port, REGS, SREGS};
 use super::run_loop::{Claim, RunLoop};
 use super::shared::Shared;
+use super::view::set_registers;
 use crate::guest::{Cpu, Table};
 use crate::sample::Ring;
 use crate::spec::x86::VECTOR_DB;
@@ -66,12 +67,8 @@ impl FakePort {
 
     /// Gives the guest the registers of `cpu`.
     pub(super) fn load(&mut self, cpu: &Cpu) {
-        let (r, s) = (&mut self.real.regs, &mut self.real.sregs);
-        [
-            r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11,
-            r.r12, r.r13, r.r14, r.r15,
-        ] = cpu.registers.general;
-        (r.rip, r.rflags) = (cpu.rip, cpu.registers.rflags);
+        set_registers(&mut self.real.regs, cpu);
+        let s = &mut self.real.sregs;
         s.cs.selector = if cpu.ring == Ring::User { 0x33 } else { 0x10 };
         (s.cs.l, s.cs.db) = ((cpu.bitness == 64).into(), (cpu.bitness == 32).into());
         let paging = cpu.paging;

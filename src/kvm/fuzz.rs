@@ -36,6 +36,8 @@ pub fn exits(data: &[u8]) -> u64 {
         model: Some(input.choose(Model::ALL)),
         counters: (cfg!(feature = "tracer") && input.bool()).then_some(Counters::Exact),
         hold_rdpmc_trap: input.bool(),
+        // They have a target of their own, and here the guest is to stay where it is.
+        bursts: false,
         ..Config::default()
     });
     let mut debuggers = None;

@@ -3,6 +3,8 @@
 //! The adapter between KVM and the device.
 
 mod apicv;
+#[cfg(feature = "tracer")]
+mod burst;
 mod confidential;
 mod config;
 mod cpuid;

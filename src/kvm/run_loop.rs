@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use kvm_bindings::{KVM_GUESTDBG_ENABLE, kvm_guest_debug};
 use kvm_ioctls::VcpuExit;
+use vm_memory::GuestMemory;
 
 use super::config::Counters;
 use super::debug::INJECTIONS;
@@ -19,7 +20,7 @@ use super::shared::Shared;
 use super::state::VcpuState;
 use crate::counting::Unbound;
 use crate::device::Device;
-use crate::guest::Physical;
+use crate::guest::{Physical, PmuAccess};
 use crate::sampling::Stop;
 use crate::sys::Kick;
 
@@ -41,6 +42,8 @@ pub enum Claim {
 pub(super) struct RunLoop {
     shared: Arc<Shared>,
     pub(super) core: Core,
+    #[cfg(feature = "tracer")]
+    bursts: super::burst::Bursts,
     doorbell: Arc<Doorbell>,
     tsc_khz: u32,
     /// The last exit, which `before_run` has yet to serve.
@@ -62,6 +65,8 @@ impl RunLoop {
     pub(super) fn new(shared: Arc<Shared>, doorbell: Arc<Doorbell>, tsc_khz: u32) -> Self {
         Self {
             core: Core::new(Arc::clone(&shared)),
+            #[cfg(feature = "tracer")]
+            bursts: super::burst::Bursts::new(tsc_khz),
             doorbell,
             tsc_khz,
             work: None,
@@ -86,7 +91,7 @@ impl RunLoop {
     }
 
     /// `memory` is called only if there is an exit to serve.
-    pub(super) fn before_run<P: Deref<Target: Physical + Sized>>(
+    pub(super) fn before_run<P: Deref<Target: GuestMemory + Sized>>(
         &mut self,
         port: &mut dyn Port,
         memory: impl FnOnce() -> P,
@@ -110,7 +115,12 @@ impl RunLoop {
                     self.serve(Work::Look(Stop::Kick), port, &*memory)?;
                 }
             }
-            Some(work) => self.serve(work, port, &*memory())?,
+            Some(work) => {
+                let memory = memory();
+                self.serve(work, port, &*memory)?;
+                #[cfg(feature = "tracer")]
+                self.burst(port, &*memory)?;
+            }
             None => {}
         }
 
@@ -122,6 +132,42 @@ impl RunLoop {
             return Ok(());
         }
         self.core.entering()
+    }
+
+    /// Carries the vCPU through the accesses that follow the one just served, where that pays.
+    #[cfg(feature = "tracer")]
+    fn burst(&mut self, port: &mut dyn Port, memory: &impl GuestMemory) -> Result<(), Error> {
+        use super::view::{View, set_registers};
+        use crate::guest::Vcpu;
+
+        let core = &mut self.core;
+        let starts = core.served.take().is_some_and(|access| {
+            self.shared.config.bursts
+                && !self.stale
+                && !core.debug.is_watched()
+                && !port.is_elsewhere()
+                && (self.bursts).starts_after(access, View::new(port, memory).cpu(), &core.device)
+        });
+        if !starts {
+            return Ok(());
+        }
+        self.request_registers(port, true);
+        self.finish_access(port)?;
+        self.doorbell.unbar();
+        let (core, view) = (&mut self.core, View::new(port, memory));
+        let (cpu, traps) = (self.bursts).run(&view, memory, &mut core.device, core.driver.source());
+        set_registers(port.regs_mut(), &cpu);
+        core.after_burst(traps, port, memory)
+    }
+
+    /// Has KVM retire an MSR access that we have answered, without entering the guest.
+    fn finish_access(&mut self, port: &mut dyn Port) -> Result<(), Error> {
+        if std::mem::take(&mut self.unfinished) {
+            self.doorbell.bar();
+            port.apply(Change::CompleteExit)
+                .action("complete an MSR access")?;
+        }
+        Ok(())
     }
 
     /// Returns whether KVM will copy the registers out, for us or for the VMM.
@@ -137,9 +183,11 @@ impl RunLoop {
         self.unfinished = false;
         let ours = |index| self.shared.profile.owns_msr(index);
         self.work = match exit {
-            Ok(VcpuExit::X86Rdmsr(read)) if ours(read.index) => Some(Work::Read(read.index)),
+            Ok(VcpuExit::X86Rdmsr(read)) if ours(read.index) => {
+                Some(Work::Msr(PmuAccess::Rdmsr(read.index)))
+            }
             Ok(VcpuExit::X86Wrmsr(write)) if ours(write.index) => {
-                Some(Work::Write(write.index, write.data))
+                Some(Work::Msr(PmuAccess::Wrmsr(write.index, write.data)))
             }
             Ok(VcpuExit::Debug(debug)) if !self.core.debug.is_embedders(debug) => {
                 Some(Work::Debug(debug.dr6))
@@ -172,7 +220,7 @@ impl RunLoop {
             port.apply(Change::FetchRegisters)
                 .action("read the registers")?;
         }
-        self.unfinished |= matches!(work, Work::Read(_) | Work::Write(..));
+        self.unfinished |= matches!(work, Work::Msr(_));
         self.core.serve(work, port, memory)
     }
 
@@ -186,11 +234,7 @@ impl RunLoop {
             Some(work) => self.serve(work, port, memory)?,
         }
         self.request_registers(port, false);
-        if std::mem::take(&mut self.unfinished) {
-            self.doorbell.bar();
-            port.apply(Change::CompleteExit)
-                .action("complete an MSR access")?;
-        }
+        self.finish_access(port)?;
         if !std::mem::replace(&mut self.stale, true) {
             self.synced = false;
             self.serve(Work::Look(Stop::Pause), port, memory)?;

@@ -15,7 +15,7 @@ use super::state::VcpuState;
 use super::view::View;
 use crate::counting::{Driver, Unbound};
 use crate::device::Device;
-use crate::guest::{Physical, Vcpu};
+use crate::guest::{Physical, PmuAccess, Vcpu};
 use crate::sample::Ring;
 use crate::sampling::Stop;
 use crate::spec::x86::{RFLAGS_RF, RFLAGS_TF};
@@ -32,8 +32,7 @@ const INT1: u8 = 0xf1;
 /// An exit to serve.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Work {
-    Read(u32),
-    Write(u32, u64),
+    Msr(PmuAccess),
     /// With DR6.
     Debug(u64),
     Look(Stop),
@@ -46,6 +45,8 @@ pub(super) struct Core {
     pub(super) driver: Box<dyn Driver>,
     pub(super) debug: Debug,
     pub(super) trap: Trap,
+    /// The access that the last exit has served, if nothing has to reach the guest after it.
+    pub(super) served: Option<PmuAccess>,
     alarm: Option<Timer>,
     alarm_at: Option<Instant>,
     looked: Instant,
@@ -63,6 +64,7 @@ impl Core {
             driver: Box::new(Unbound),
             debug: Debug::new(shared.warnings.clone()),
             trap: Trap::new(shared.config.hold_rdpmc_trap, !shared.has_debug_store()),
+            served: None,
             alarm: None,
             alarm_at: None,
             looked: now,
@@ -148,6 +150,7 @@ impl Core {
         memory: &dyn Physical,
     ) -> Result<(), Error> {
         let mut owed = None;
+        self.served = None;
         if !port.is_elsewhere() {
             let view = View::new(port, memory);
             let thorough = matches!(work, Work::Look(_));
@@ -155,8 +158,7 @@ impl Core {
                 .track(self.now, view.cpu(), &view.linear(), thorough);
         }
         let why = match work {
-            Work::Read(index) => self.access(port, index, None)?,
-            Work::Write(index, value) => self.access(port, index, Some(value))?,
+            Work::Msr(access) => self.access(port, access)?,
             Work::Debug(dr6) => {
                 owed = self.guest_share(dr6, port, memory)?;
                 if self.emulate_rdpmc(port, memory, &mut owed) {
@@ -174,8 +176,36 @@ impl Core {
                 why
             }
         };
-        let why = owed.map_or(why, |_| Stop::GuestTrap);
+        self.follow_up(why, owed, port, memory)?;
+        if matches!(work, Work::Look(_)) {
+            self.stats();
+        }
+        Ok(())
+    }
 
+    /// The vCPU has been carried through `traps` further accesses, since the exit's own.
+    pub(super) fn after_burst(
+        &mut self,
+        traps: u64,
+        port: &mut dyn Port,
+        memory: &dyn Physical,
+    ) -> Result<(), Error> {
+        self.stats.traps_in_bursts += traps;
+        self.now = Instant::now();
+        self.after_access(true, port)?;
+        self.follow_up(Stop::Msr, None, port, memory)
+    }
+
+    /// Shows the stop to the source, and gives the vCPU its breakpoints and interrupts, and the debug
+    /// exception that it is `owed`.
+    fn follow_up(
+        &mut self,
+        why: Stop,
+        owed: Option<u64>,
+        port: &mut dyn Port,
+        memory: &dyn Physical,
+    ) -> Result<(), Error> {
+        let why = owed.map_or(why, |_| Stop::GuestTrap);
         let view = View::new(port, memory).forbid_traces(self.debug.has_debugger());
         let pc = view.cpu().pc();
         self.driver.stopped(why, self.now, &view, &mut self.device);
@@ -202,11 +232,10 @@ impl Core {
         while let Some(unmeasured) = self.device.take_unmeasured() {
             self.shared.warnings.once_for(unmeasured as u64, unmeasured);
         }
-        self.deliver_pmis(port)?;
-        if matches!(work, Work::Look(_)) {
-            self.stats();
+        if owed.is_some() || self.device.has_pmi() {
+            self.served = None;
         }
-        Ok(())
+        self.deliver_pmis(port)
     }
 
     pub(super) fn apply_debug(&mut self, port: &mut dyn Port) -> Result<(), Error> {
@@ -216,36 +245,33 @@ impl Core {
         self.debug.apply(port, self.trap.address(), &mut self.stats)
     }
 
-    /// Reads the MSR, or writes `value` to it.
-    fn access(
-        &mut self,
-        port: &mut dyn Port,
-        index: u32,
-        value: Option<u64>,
-    ) -> Result<Stop, Error> {
+    fn access(&mut self, port: &mut dyn Port, access: PmuAccess) -> Result<Stop, Error> {
         self.stats.exits.msr += 1;
-        let (was_armed, was_idle) = (self.trap.is_armed(), self.device.running().is_empty());
-        let source = self.driver.source();
-        let outcome = match value {
-            Some(value) => self.device.write_msr(index, value, source).map(|()| value),
-            None => self.device.read_msr(index, source),
-        };
-        let exit = &mut port.run().__bindgen_anon_1;
-        exit.msr.error = outcome.is_err().into();
-        exit.msr.data = outcome.unwrap_or(0);
-        if let Some((index, value)) = self.device.take_forwarded() {
-            let taken = port
-                .apply(Change::Msr(index, value))
-                .action("pass an MSR on to KVM")?;
-            port.run().__bindgen_anon_1.msr.error = (!taken).into();
+        let was_idle = self.device.running().is_empty();
+        let mut outcome = self.device.access(access, self.driver.source()).ok();
+        if let Some((index, value)) = self.device.take_forwarded()
+            && !(port.apply(Change::Msr(index, value))).action("pass an MSR on to KVM")?
+        {
+            outcome = None;
         }
+        let exit = &mut port.run().__bindgen_anon_1;
+        exit.msr.error = outcome.is_none().into();
+        exit.msr.data = outcome.unwrap_or(0);
+        self.served = outcome.and(Some(access));
+        self.after_access(was_idle, port)?;
+        Ok(Stop::Msr)
+    }
+
+    /// `was_idle` says that no counter ran before it.
+    fn after_access(&mut self, was_idle: bool, port: &mut dyn Port) -> Result<(), Error> {
+        let was_armed = self.trap.is_armed();
         self.trap.arm();
         // Linux starts a task's counters just after it has set the task's breakpoints.
         if !was_armed || was_idle && !self.device.running().is_empty() {
             self.debug.learn(port, &mut self.stats)?;
             self.looked = self.now;
         }
-        Ok(Stop::Msr)
+        Ok(())
     }
 
     fn look(&mut self, port: &mut dyn Port, memory: &dyn Physical, why: Stop) -> Result<(), Error> {
@@ -296,9 +322,11 @@ impl Core {
         let Some(rdpmc) = Rdpmc::find(view.cpu(), &view.linear()) else {
             return false;
         };
-        let Ok(value) = self.device.rdpmc(rdpmc.ecx, self.driver.source()) else {
+        let access = PmuAccess::Rdpmc(rdpmc.ecx);
+        let Ok(value) = self.device.access(access, self.driver.source()) else {
             return false;
         };
+        self.served = Some(access);
         rdpmc.complete(port, value);
         self.trap.arm();
         let rflags = &mut port.regs_mut().rflags;

@@ -52,6 +52,15 @@ fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
     }
 }
 
+/// Gives the vCPU the instruction pointer, general registers and flags of `cpu`.
+pub(super) fn set_registers(r: &mut kvm_regs, cpu: &Cpu) {
+    [
+        r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11, r.r12,
+        r.r13, r.r14, r.r15,
+    ] = cpu.registers.general;
+    (r.rip, r.rflags) = (cpu.rip, cpu.registers.rflags);
+}
+
 pub(super) struct View<'a> {
     port: &'a dyn Port,
     memory: &'a dyn Physical,

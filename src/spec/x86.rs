@@ -12,6 +12,9 @@ pub(crate) const CR4_PCE: u64 = 1 << 8;
 pub(crate) const CR4_LA57: u64 = 1 << 12;
 pub(crate) const CR4_SMEP: u64 = 1 << 20;
 pub(crate) const CR4_SMAP: u64 = 1 << 21;
+pub(crate) const CR4_CET: u64 = 1 << 23;
+pub(crate) const CR4_PKS: u64 = 1 << 24;
+pub(crate) const CR4_LASS: u64 = 1 << 27;
 pub(crate) const EFER_LMA: u64 = 1 << 10;
 
 pub(crate) const RFLAGS_CF: u64 = 1 << 0;
@@ -29,6 +32,8 @@ pub(crate) const RFLAGS_AC: u64 = 1 << 18;
 pub(crate) const PTE_PRESENT: u64 = 1 << 0;
 pub(crate) const PTE_WRITABLE: u64 = 1 << 1;
 pub(crate) const PTE_USER: u64 = 1 << 2;
+pub(crate) const PTE_ACCESSED: u64 = 1 << 5;
+pub(crate) const PTE_DIRTY: u64 = 1 << 6;
 pub(crate) const PTE_LARGE: u64 = 1 << 7;
 pub(crate) const PTE_NO_EXECUTE: u64 = 1 << 63;
 pub(crate) const PTE_ADDRESS: u64 = 0x000f_ffff_ffff_f000;
@@ -47,6 +52,8 @@ pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
 pub(crate) const RAX: usize = 0;
 pub(crate) const RCX: usize = 1;
 pub(crate) const RDX: usize = 2;
+#[cfg(any(test, fuzzing))]
+pub(crate) const RBX: usize = 3;
 pub(crate) const RSP: usize = 4;
 pub(crate) const RBP: usize = 5;
 pub(crate) const RSI: usize = 6;

@@ -5,7 +5,9 @@
 use super::input::Input;
 use super::vcpu::FakeVcpu;
 use crate::guest::{Table, Vcpu};
-use crate::spec::x86::{MSR_CSTAR, MSR_LSTAR, PAGE_SIZE, PTE_USER, PTE_WRITABLE, RSP};
+use crate::spec::x86::{
+    MSR_CSTAR, MSR_LSTAR, PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_USER, PTE_WRITABLE, RSP,
+};
 
 pub(crate) const USER_CODE: u64 = 0x40_0000;
 pub(crate) const USER_DATA: u64 = 0x7fff_f000;
@@ -21,7 +23,7 @@ pub(crate) const SELECTORS: [u64; 3] = [0x10, 0x33, 0x23];
 pub(crate) fn machine() -> FakeVcpu {
     let mut vcpu = FakeVcpu::new();
     for (page, flags) in PAGES.into_iter().zip([PTE_USER, PTE_USER, 0, 0]) {
-        vcpu.map(page, flags | PTE_WRITABLE);
+        vcpu.map(page, flags | PTE_WRITABLE | PTE_ACCESSED | PTE_DIRTY);
     }
     let table = |base| Table { base, limit: 0x1ff };
     (vcpu.cpu.idt, vcpu.cpu.gdt) = (table(KERNEL_DATA), table(KERNEL_DATA + 0x800));

@@ -9,7 +9,7 @@ use vm_memory::{GuestAddress, GuestMemoryMmap};
 use crate::guest::{Access, Cpu, Paging, Physical, Vcpu};
 use crate::sample::Ring;
 use crate::spec::x86::{
-    CR0_WP, EFER_LMA, PAGE_SIZE, PTE_ADDRESS, PTE_PRESENT, PTE_USER, PTE_WRITABLE,
+    CR0_WP, EFER_LMA, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_PRESENT, PTE_USER, PTE_WRITABLE,
 };
 
 /// A 64-bit vCPU in ring 0, with 16 MiB of RAM and nothing mapped.
@@ -64,7 +64,7 @@ impl FakeVcpu {
             self.physical().read(slot, &mut bytes).unwrap();
             let entry = match u64::from_le_bytes(bytes) {
                 _ if shift == 12 => frame | flags | PTE_PRESENT,
-                0 => self.allocate() | PTE_PRESENT | PTE_WRITABLE | PTE_USER,
+                0 => self.allocate() | PTE_PRESENT | PTE_WRITABLE | PTE_USER | PTE_ACCESSED,
                 entry => entry,
             };
             self.physical().write(slot, &entry.to_le_bytes()).unwrap();

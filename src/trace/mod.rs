@@ -22,6 +22,7 @@ mod watch;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use interpret::fuzz;
+pub(crate) use interpret::{Executor, Served, Server};
 pub(crate) use predict::{decode, straight_line};
 pub(crate) use step::Step;
 pub(crate) use tracer::{Plan, Resumed, Stuck, TRACE_TIMEOUT, Tracer};

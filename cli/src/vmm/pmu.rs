@@ -64,6 +64,9 @@ pub struct PmuOptions {
     /// Trace the guest without interpreting ahead of it
     #[arg(long)]
     pub no_look_ahead: bool,
+    /// Take an exit for each of the guest's accesses to its PMU
+    #[arg(long)]
+    pub no_bursts: bool,
     /// Give the guest the samples of this perf.data in place of its own: in time order, once
     #[arg(long, value_name = "FILE")]
     pub replay: Option<PathBuf>,
@@ -102,6 +105,7 @@ impl PmuOptions {
         config.counters = self.counters;
         config.events = self.events.clone();
         config.look_ahead = !self.no_look_ahead;
+        config.bursts = !self.no_bursts;
         config.replay = self.replay.clone();
         config.host_records = !self.no_host_records;
         config.force_mem_loads = self.force_mem_loads;

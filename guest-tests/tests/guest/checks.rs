@@ -7,6 +7,9 @@ use vm_pmu_guest_tests::{Branch, Program, Recording, Sample, execution, is_kerne
 /// The depth of the LBR.
 pub const FULL_STACK: usize = 32;
 
+/// The functions in which `hot` spends its time.
+pub const HOT_LOOPS: &[&str] = &["three_quarters", "one_quarter"];
+
 /// Arguments of `hot` for profiles with branches.
 ///
 /// In the emulated host the device may leave 100 ms between such samples. Each call of a function
@@ -84,10 +87,7 @@ pub fn assert_hot_stacks(recording: &Recording) {
     for stack in recording.branch_stacks() {
         program.check_stack(&stack).unwrap();
     }
-    assert_true_stacks(
-        &program,
-        &stacks_in(recording, &["three_quarters", "one_quarter"]),
-    );
+    assert_true_stacks(&program, &stacks_in(recording, HOT_LOOPS));
 }
 
 /// Asserts that all branches are real and join up, and that 90% of the stacks are full.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Profiling takes few exits, and looking ahead changes no result.
+//! Profiling takes few exits, and neither looking ahead nor bursts change a result.
 
 use vm_pmu_guest_tests::{
     ALL_EXITS, Measurement, Plan, Program, Suite, TEXT_PROGRAMS, TEXTS, measure_programs, tsc_hz,
@@ -11,6 +11,8 @@ use crate::models::UNDISTURBED;
 
 /// About 100 KB of text keeps each program busy for a tenth of a second in the emulated host.
 const SAMPLED_BYTES: Option<usize> = Some(120_000);
+/// A program that runs for a second, and is seldom switched out.
+const STEADY: &str = "measure run skew 1000000";
 const SAMPLES: &[&str] = &["samples"];
 
 fn guest(plan: Plan, counters: &str) -> Plan {
@@ -27,6 +29,8 @@ static CLOCK: Suite = Suite::new("cheap-clock", |plan| {
         .case("plain", record("cycles"))
         .case("precise", record("cycles:uP"))
         .case("branches", record("cycles:uP -b"))
+        .case("registers", format!("perf record -qBN -e cycles:u -j any,u -c {} {STEADY}", tsc_hz() / 100))
+        .case("ticks", format!("perf record -qBN -F 20 {STEADY}"))
         .case(
             "too-fast",
             "perf record -qBN -e cycles:u -c 100000 perf stat -x ';' -e cycles:u measure run skew 500000",
@@ -67,12 +71,10 @@ static EXACT: Suite = Suite::new("cheap-exact", |plan| {
         )
 });
 
+const NO_INTERPRETER: [&str; 2] = ["--no-look-ahead", "--no-bursts"];
+
 static STEPPED: Suite = Suite::new("cheap-stepped", |plan| {
-    repeatable(
-        guest(plan, "exact").options(["--no-look-ahead"]),
-        QUICK,
-        200,
-    )
+    repeatable(guest(plan, "exact").options(NO_INTERPRETER), QUICK, 200)
 });
 
 static EXACT_SLOW: Suite = Suite::new("cheap-exact-slow", |plan| {
@@ -80,7 +82,7 @@ static EXACT_SLOW: Suite = Suite::new("cheap-exact-slow", |plan| {
 });
 
 static STEPPED_SLOW: Suite = Suite::new("cheap-stepped-slow", |plan| {
-    repeatable(guest(plan, "exact").options(["--no-look-ahead"]), SLOW, 200).timeouts(1500, 3000)
+    repeatable(guest(plan, "exact").options(NO_INTERPRETER), SLOW, 200).timeouts(1500, 3000)
 });
 
 static RACING: Suite = Suite::new("cheap-racing", |plan| {
@@ -118,6 +120,23 @@ fn a_branch_stack_takes_few_debug_exits() {
 fn a_precise_sample_takes_about_one_debug_exit() {
     let exits = overall("precise", &["exits.debug"], SAMPLES);
     assert!(exits <= 1.5, "{exits}");
+}
+
+#[test]
+fn the_hundred_registers_of_a_branch_stack_take_few_exits() {
+    let run = &Measurement::parse(&CLOCK.passed("registers").stdout_text())[0];
+    assert!(
+        run.ratio(&["exits.msr", "exits.rdpmc"], SAMPLES) <= 10.0,
+        "{run:?}"
+    );
+}
+
+#[test]
+fn a_timer_tick_takes_one_exit() {
+    let run = &Measurement::parse(&CLOCK.passed("ticks").stdout_text())[0];
+    // A tick has eight traps. The others are for samples and context switches.
+    let saved = run.ratio(&["traps_in_bursts"], &["exits.msr", "exits.rdpmc"]);
+    assert!(saved >= 4.0, "{run:?}");
 }
 
 #[test]
@@ -201,7 +220,9 @@ fn assert_same_samples(ahead: &Suite, stepped: &Suite, programs: &[&str]) {
             assert_eq!(ahead, stepped, "{name}");
         }
     }
-    assert!(ahead.total("forecasts") > 0 && stepped.total("forecasts") == 0);
+    for total in ["forecasts", "traps_in_bursts"] {
+        assert!(ahead.total(total) > 0 && stepped.total(total) == 0);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 
 use vm_pmu_guest_tests::{Program, Recording, Run, Suite, read_text, workload};
 
-use crate::checks::{FULL_STACK, assert_real_ips, assert_true_stacks};
+use crate::checks::{FULL_STACK, HOT_LOOPS, assert_real_ips, assert_true_stacks, stacks_in};
 
 const RECORD: &str = "perf record -BN --no-bpf-event";
 
@@ -60,21 +60,10 @@ fn printed(case: &str) -> Vec<u64> {
 /// The samples in `hot`, which must be at its instructions, with true branches.
 fn assert_true_profile(recording: &Recording) {
     let program = Program::workload("hot");
-    let (mut samples, mut stacks) = (Vec::new(), Vec::new());
-    for (sample, stack) in recording
-        .samples()
-        .into_iter()
-        .zip(recording.branch_stacks())
-    {
-        // The others are in the programs that start it, or pass through the vDSO.
-        let inside = |address| program.instruction(address).is_some();
-        if ["three_quarters", "one_quarter"].contains(&&*sample.symbol)
-            && stack.iter().all(|branch| inside(branch.to))
-        {
-            samples.push(sample);
-            stacks.push(stack);
-        }
-    }
+    // The others are in the programs that start it, or pass through the vDSO.
+    let (mut samples, mut stacks) = (recording.samples(), stacks_in(recording, HOT_LOOPS));
+    samples.retain(|sample| HOT_LOOPS.contains(&&*sample.symbol));
+    stacks.retain(|stack| stack.iter().all(|b| program.instruction(b.to).is_some()));
     assert_real_ips(&program, &samples);
     assert_true_stacks(&program, &stacks);
 }

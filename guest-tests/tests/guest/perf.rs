@@ -284,10 +284,12 @@ fn totals_cover_the_recordings(guest: &Suite) {
         "samples",
         "pmis",
         "exits.msr",
-        "exits.rdpmc",
+        "traps_in_bursts",
         "exits.debug",
         "exits.kick",
     ] {
         assert!(guest.total(name) >= recorded, "{name}: {}", guest.stats());
     }
+    // A sample's RDPMC is served in a burst, and a program's own is not.
+    assert!(guest.total("exits.rdpmc") > 0);
 }

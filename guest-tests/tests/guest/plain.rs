@@ -162,6 +162,7 @@ fn assert_plain(guest: &Suite) {
     let is_true = |line: &String| !line.starts_with("0 ") && line.contains("LVL N/A");
     assert!(!loads.is_empty() && loads.iter().all(is_true), "{loads:?}");
     assert_totals(guest);
+    assert!(guest.total("traps_in_bursts") > guest.total("exits.msr"));
 }
 
 #[test]

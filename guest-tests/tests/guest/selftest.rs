@@ -72,12 +72,14 @@ passes! {
 }
 
 /// Boots a broken PMU for each pair of arguments: a sabotage, and the cases to run.
+///
+/// The shim sees only exits, so there are no bursts.
 const SABOTAGE: &str = r#"
     shim=$1
     shift
     while [ $# != 0 ]; do
-        SABOTAGE=$1 LD_PRELOAD=$shim vm-pmu selftest --model spr --counters exact --case "$2" \
-            | sed "s/^/$1: /"
+        SABOTAGE=$1 LD_PRELOAD=$shim vm-pmu selftest --model spr --counters exact --no-bursts \
+            --case "$2" | sed "s/^/$1: /"
         shift 2
     done
 "#;

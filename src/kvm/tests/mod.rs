@@ -2,6 +2,7 @@
 
 //! The adapter, without KVM.
 
+mod bursts;
 mod debugging;
 mod exits;
 mod hosts;
@@ -23,6 +24,8 @@ fn config(counters: Counters) -> Config {
     Config {
         model: Some(Model::Spr),
         counters: Some(counters),
+        // The tests put the vCPU anywhere, and expect it to stay there.
+        bursts: false,
         ..Config::default()
     }
 }

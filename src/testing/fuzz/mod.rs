@@ -20,7 +20,7 @@ pub use crate::kvm::fuzz::{exits, rdpmc};
 #[cfg(all(feature = "host-records", feature = "replay"))]
 pub use crate::sampling::records::fuzz::{recording, ring};
 #[cfg(feature = "tracer")]
-pub use crate::trace::fuzz::interpreter;
+pub use crate::trace::fuzz::{bursts, interpreter};
 
 #[cfg(test)]
 mod tests {
@@ -67,6 +67,13 @@ mod tests {
     fn the_interpreter_forecasts_only_what_may_run() {
         let steps = seeded(500, 1000, interpreter);
         assert!(steps > 10_000, "{steps} steps");
+    }
+
+    #[cfg(feature = "tracer")]
+    #[test]
+    fn a_burst_does_what_the_interpreter_forecasts() {
+        let steps = seeded(300, 8000, bursts);
+        assert!(steps > 30_000, "{steps} steps");
     }
 
     #[cfg(feature = "tracer")]

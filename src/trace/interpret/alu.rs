@@ -38,6 +38,12 @@ impl Flags {
         }
     }
 
+    /// `rflags` after the instruction, with zero for an undefined flag.
+    #[inline]
+    pub(super) fn applied_to(self, rflags: u64) -> u64 {
+        rflags & !self.written | self.values & self.defined
+    }
+
     /// Leaves the flags outside `written` alone.
     #[inline]
     pub(super) fn only(self, written: u64) -> Self {
@@ -47,6 +53,28 @@ impl Flags {
             ..self
         }
     }
+}
+
+/// The flags that a condition reads, and whether it holds. `code` is the low four bits of a Jcc opcode.
+#[inline]
+pub(super) fn condition(code: u8, rflags: u64) -> (u64, bool) {
+    const LESS: u64 = RFLAGS_SF | RFLAGS_OF;
+    const READS: [u64; 8] = [
+        RFLAGS_OF,
+        RFLAGS_CF,
+        RFLAGS_ZF,
+        RFLAGS_CF | RFLAGS_ZF,
+        RFLAGS_SF,
+        RFLAGS_PF,
+        LESS,
+        LESS | RFLAGS_ZF,
+    ];
+    let reads = READS[usize::from(code >> 1 & 7)];
+    let mut set = rflags & reads;
+    if set & LESS == LESS {
+        set &= !LESS;
+    }
+    (reads, (set != 0) != (code & 1 != 0))
 }
 
 #[inline]
@@ -148,6 +176,21 @@ pub(super) fn shift(how: Shift, a: u64, count: u64, size: u8) -> (u64, Flags) {
         Shift::RotateLeft | Shift::RotateRight => (result, flags.only(RFLAGS_CF | RFLAGS_OF)),
         _ => (result, flags),
     }
+}
+
+/// Shifts `a` left or right, and fills it with the bits of `b`.
+pub(super) fn shift_double(how: Shift, a: u64, b: u64, count: u64, size: u8) -> (u64, Flags) {
+    let bits = u64::from(size) * 8;
+    let (count, (shifted, flags)) = (count % bits, shift(how, a, count, size));
+    let result = match how {
+        _ if count == 0 => return (a, Flags::KEPT),
+        Shift::Left => shifted | b >> (bits - count),
+        _ => shifted | b << (bits - count),
+    };
+    let values = flags.values & RFLAGS_CF
+        | describe(result, size)
+        | flag(RFLAGS_OF, negative(a ^ result, size));
+    (result, Flags { values, ..flags })
 }
 
 /// The low and high halves of a product.

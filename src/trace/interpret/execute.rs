@@ -9,11 +9,9 @@ use std::ops::Range;
 
 use super::alu::{self, Flags, STATUS, mask, signed};
 use super::known::{Known, Part};
-use super::op::{Action, Arithmetic, BitTest, Op, Operand, Stop};
-use super::overlay::{LINE, Overlay};
-use super::ymm::Vector;
-use crate::guest::{Access, Linear};
-use crate::spec::x86::{RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
+use super::op::{Action, Arithmetic, BitTest, Op, Operand, Place, Segment, Stop};
+use crate::guest::Cpu;
+use crate::spec::x86::{CR4_LA57, RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
 
 const AH: Part = Part {
     number: 0,
@@ -21,13 +19,26 @@ const AH: Part = Part {
     size: 1,
 };
 
+/// What an instruction works on, besides the general registers.
+pub(super) trait Machine: Sized {
+    /// Whether a result may be unknown. If not, an instruction stops rather than give one.
+    const FORECASTS: bool;
+
+    /// Reads an integer of 1 to 8 bytes.
+    fn load(&mut self, address: u64, size: u8) -> Result<Option<u64>, Stop>;
+
+    /// Writes all of one, or none.
+    fn store(&mut self, address: u64, size: u8, value: Option<u64>) -> Result<(), Stop>;
+
+    /// Runs a string or vector instruction, or one that has no semantics here.
+    fn run_other(execution: &mut Execution<Self>) -> Result<(), Stop>;
+}
+
 /// One instruction on its way through the interpreter.
-pub(super) struct Execution<'a> {
+pub(super) struct Execution<'a, M> {
     pub(super) op: &'a Op,
     pub(super) known: &'a mut Known,
-    pub(super) vectors: &'a mut [Vector; 16],
-    pub(super) overlay: &'a mut Overlay,
-    pub(super) memory: &'a Linear<'a>,
+    pub(super) machine: &'a mut M,
     pub(super) load: Range<u64>,
     pub(super) store: Range<u64>,
     /// The address of the instruction that follows in memory.
@@ -35,7 +46,7 @@ pub(super) struct Execution<'a> {
     /// Set by a taken branch.
     pub(super) target: Option<u64>,
     /// The width of a canonical address.
-    pub(super) address_bits: u32,
+    address_bits: u32,
 }
 
 /// Separates the result of known operands from its flags. Unknown ones leave both unknown.
@@ -46,7 +57,44 @@ fn split(outcome: Option<(u64, Flags)>) -> (Option<u64>, Flags) {
     })
 }
 
-impl Execution<'_> {
+impl<'a, M: Machine> Execution<'a, M> {
+    /// Readies `op`, which is at `pc`. `cpu` gives only the registers that no instruction changes.
+    #[inline]
+    pub(super) fn new(
+        op: &'a Op,
+        pc: u64,
+        cpu: &Cpu,
+        known: &'a mut Known,
+        machine: &'a mut M,
+    ) -> Option<Self> {
+        let locate = |place: &Place| {
+            if place.size == 0 {
+                return Some(0..0);
+            }
+            let start = place.offset(known)?.wrapping_add(match place.segment {
+                Segment::Flat => 0,
+                Segment::Fs => cpu.fs_base,
+                Segment::Gs => cpu.gs_base,
+            });
+            let end = start.checked_add(place.size.into())?;
+            (!op.aligned || start & (u64::from(place.size) - 1) == 0).then_some(start..end)
+        };
+        Some(Self {
+            load: locate(&op.load)?,
+            store: locate(&op.store)?,
+            op,
+            known,
+            machine,
+            following: pc.wrapping_add(op.len.into()),
+            target: None,
+            address_bits: if cpu.paging.cr4 & CR4_LA57 == 0 {
+                48
+            } else {
+                57
+            },
+        })
+    }
+
     #[inline]
     pub(super) fn read(&mut self, index: usize) -> Result<Option<u64>, Stop> {
         match self.op.operands[index] {
@@ -76,14 +124,13 @@ impl Execution<'_> {
 
     #[inline]
     fn loaded(&mut self) -> Result<Option<u64>, Stop> {
-        self.overlay
-            .load(self.memory, self.load.start, self.op.load.size)
+        self.machine.load(self.load.start, self.op.load.size)
     }
 
     #[inline]
     fn put(&mut self, value: Option<u64>) -> Result<(), Stop> {
-        self.overlay
-            .store(self.memory, self.store.start, self.op.store.size, value)
+        self.machine
+            .store(self.store.start, self.op.store.size, value)
     }
 
     #[inline]
@@ -114,11 +161,7 @@ impl Execution<'_> {
         let size = self.op.size;
         match self.op.action {
             Action::Stop => return Err(Stop),
-            Action::Opaque {
-                general,
-                vectors,
-                flags,
-            } => self.forget(general, vectors, flags)?,
+            Action::Opaque { .. } | Action::Simd { .. } | Action::Text(..) => M::run_other(self)?,
             Action::Nop => {}
             Action::Move => {
                 let value = self.read(1)?;
@@ -159,6 +202,8 @@ impl Execution<'_> {
                 let operands = self.read(1)?.zip(self.read(2)?);
                 self.write(operands.map(|(a, n)| alu::shift(how, a, n, size).0))?;
             }
+            Action::ShiftDouble(how) => self.shift_double(how)?,
+            Action::CompareExchange => self.compare_exchange()?,
             Action::Bits(how) => self.bits(how)?,
             Action::BitTest(how) => self.bit_test(how)?,
             Action::Multiply => {
@@ -218,29 +263,32 @@ impl Execution<'_> {
                 let rsp = self.load.end.wrapping_add(self.op.immediate);
                 self.known.set_full(RSP, Some(rsp));
             }
-            Action::Simd { simd, vex } => self.simd(simd, vex)?,
-            Action::Text(text, repeat) => self.text(text, repeat)?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn forget(&mut self, general: u16, vectors: u16, flags: u16) -> Result<(), Stop> {
-        self.overlay
-            .reserve(self.memory, &self.load, Access::Read)?;
-        if !self.store.is_empty() {
-            let bytes = &[0; LINE][..self.op.store.size.into()];
-            self.overlay
-                .write(self.memory, self.store.start, bytes, u64::MAX)?;
+    fn compare_exchange(&mut self) -> Result<(), Stop> {
+        let (size, accumulator) = (self.op.size, Part::low(RAX, self.op.size));
+        let (old, new) = (self.read(0)?, self.read(1)?);
+        let compared = self.known.get(accumulator).zip(old);
+        let equal = compared.map(|(a, b)| a == b);
+        self.write(equal.and_then(|equal| if equal { new } else { old }))?;
+        match equal {
+            Some(true) => {}
+            Some(false) => self.known.set(accumulator, old),
+            None => self.known.set_full(RAX, None),
         }
-        for number in (0..16).filter(|number| general >> number & 1 != 0) {
-            self.known.set_full(number, None);
-        }
-        for number in (0..16).filter(|number| vectors >> number & 1 != 0) {
-            self.vectors[number] = Vector::UNKNOWN;
-        }
-        self.known.set_flags(Flags::unknown(flags.into()));
+        let (_, flags) = split(compared.map(|(a, b)| alu::subtract(a, b, false, size)));
+        self.known.set_flags(flags);
         Ok(())
+    }
+
+    #[inline(never)]
+    fn shift_double(&mut self, how: alu::Shift) -> Result<(), Stop> {
+        let operands = self.read(0)?.zip(self.read(1)?).zip(self.read(2)?);
+        let shift = |((a, b), count)| alu::shift_double(how, a, b, count, self.op.size);
+        self.write_with(split(operands.map(shift)))
     }
 
     #[inline]
@@ -294,6 +342,7 @@ impl Execution<'_> {
             None => (None, Flags::unknown(STATUS)),
         };
         match (result, self.op.operands[0]) {
+            (None, _) if !M::FORECASTS => return Err(Stop),
             // BSF and BSR may leave even the upper half as it was.
             (None, Operand::General(part)) => self.known.set_full(part.number.into(), None),
             _ => self.write(result)?,

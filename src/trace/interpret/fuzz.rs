@@ -3,6 +3,7 @@
 //! Hostile code, for the interpreter and the stepper.
 
 use super::Interpreter;
+pub use super::commit::fuzz::bursts;
 use crate::guest::{Access, Cpu, Vcpu};
 use crate::sample::Ring;
 use crate::spec::x86::{PAGE_SIZE, RCX};

@@ -2,9 +2,9 @@
 
 //! The general registers and flags, as far as the interpreter knows them.
 
-use super::alu::{Flags, STATUS, mask};
+use super::alu::{self, Flags, STATUS, mask};
 use crate::sample::Registers;
-use crate::spec::x86::{RFLAGS_CF, RFLAGS_DF, RFLAGS_OF, RFLAGS_PF, RFLAGS_SF, RFLAGS_ZF};
+use crate::spec::x86::RFLAGS_DF;
 use crate::trace::fingerprint::Fingerprint;
 
 /// What a forecast says of the registers.
@@ -56,9 +56,17 @@ impl Known {
         }
     }
 
+    /// The registers, with zero for what is unknown.
+    pub(super) fn values(&self) -> Registers {
+        Registers {
+            general: self.general,
+            rflags: self.flags,
+        }
+    }
+
     /// Whether `registers` hold all that is known. A flag that an instruction leaves undefined is
     /// not known.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn agrees(&self, registers: &Registers) -> bool {
         let same = |number: usize| {
             let differs = self.general[number] ^ registers.general[number];
@@ -114,29 +122,14 @@ impl Known {
 
     #[inline]
     pub(super) fn set_flags(&mut self, flags: Flags) {
-        self.flags = self.flags & !flags.written | flags.values & flags.defined;
+        self.flags = flags.applied_to(self.flags);
         self.known_flags = self.known_flags & !flags.written | flags.defined;
     }
 
     /// Evaluates a condition, given as the low four bits of a Jcc opcode.
     #[inline]
     pub(super) fn holds(&self, condition: u8) -> Option<bool> {
-        const LESS: u64 = RFLAGS_SF | RFLAGS_OF;
-        const READS: [u64; 8] = [
-            RFLAGS_OF,
-            RFLAGS_CF,
-            RFLAGS_ZF,
-            RFLAGS_CF | RFLAGS_ZF,
-            RFLAGS_SF,
-            RFLAGS_PF,
-            LESS,
-            LESS | RFLAGS_ZF,
-        ];
-        let reads = READS[usize::from(condition >> 1 & 7)];
-        let mut set = self.flags & reads;
-        if set & LESS == LESS {
-            set &= !LESS;
-        }
-        (self.known_flags & reads == reads).then_some((set != 0) != (condition & 1 != 0))
+        let (reads, holds) = alu::condition(condition, self.flags);
+        (self.known_flags & reads == reads).then_some(holds)
     }
 }

@@ -10,8 +10,10 @@
 //! keys, unmasked floating-point exceptions or an instruction set that the CPU lacks, so the caller
 //! checks [`Known`] against the vCPU, and [`Interpreter::is_outdated`], before it believes a step.
 
+mod ahead;
 mod alu;
 mod cache;
+mod commit;
 mod compile;
 mod compile_vector;
 mod execute;
@@ -29,16 +31,18 @@ mod ymm;
 
 use std::ops::Range;
 
+use self::ahead::Ahead;
 use self::cache::Cache;
+pub(crate) use self::commit::{Executor, Served, Server};
 use self::execute::Execution;
 pub(crate) use self::known::Known;
-use self::op::{Place, Segment};
+use self::op::Place;
 use self::overlay::Overlay;
 use self::ymm::Vector;
 use super::step::{Step, Touch};
 use crate::guest::{Cpu, Linear};
 use crate::sample::Ring;
-use crate::spec::x86::{CR0_EM, CR0_TS, CR4_LA57, RFLAGS_AC, RFLAGS_TF};
+use crate::spec::x86::{CR0_EM, CR0_TS, RFLAGS_AC, RFLAGS_TF};
 
 /// Forecasts the steps of one vCPU. Only [`Interpreter::new`] allocates.
 pub(crate) struct Interpreter {
@@ -92,44 +96,19 @@ impl Interpreter {
         if op.uses_fpu && self.cpu.paging.cr0 & (CR0_TS | CR0_EM) != 0 {
             return None;
         }
-        let locate = |place: &Place| {
-            if place.size == 0 {
-                return Some(0..0);
-            }
-            let start = place
-                .offset(&self.known)?
-                .wrapping_add(match place.segment {
-                    Segment::Flat => 0,
-                    Segment::Fs => self.cpu.fs_base,
-                    Segment::Gs => self.cpu.gs_base,
-                });
-            let end = start.checked_add(place.size.into())?;
-            (!op.aligned || start & (u64::from(place.size) - 1) == 0).then_some(start..end)
-        };
-        let (load, store) = (locate(&op.load)?, locate(&op.store)?);
-        let first = [load.start, store.start];
-        let following = self.pc.wrapping_add(op.len.into());
-        let mut execution = Execution {
-            op,
-            known: &mut self.known,
+        let machine = &mut Ahead {
             vectors: &mut self.vectors,
             overlay: &mut self.overlay,
             memory,
-            load,
-            store,
-            following,
-            target: None,
-            address_bits: if self.cpu.paging.cr4 & CR4_LA57 == 0 {
-                48
-            } else {
-                57
-            },
         };
+        let mut execution = Execution::new(op, self.pc, &self.cpu, &mut self.known, machine)?;
+        let first = [execution.load.start, execution.store.start];
         execution.run().ok()?;
 
         let Execution {
             load,
             store,
+            following,
             target,
             ..
         } = execution;

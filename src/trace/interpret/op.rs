@@ -15,7 +15,7 @@ pub(super) enum Segment {
 }
 
 /// A memory operand.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Place {
     pub(super) displacement: u64,
     pub(super) base: Option<u8>,
@@ -178,6 +178,10 @@ pub(super) enum Action {
     Shift(Shift),
     /// BMI2's shifts, which have a destination of their own and keep the flags.
     ShiftInto(Shift),
+    /// SHLD and SHRD, of at least four bytes.
+    ShiftDouble(Shift),
+    /// CMPXCHG on memory, without LOCK.
+    CompareExchange,
     Bits(Bits),
     BitTest(BitTest),
     /// IMUL with two or three operands.
@@ -226,5 +230,5 @@ pub(super) struct Op {
 }
 
 /// The next instruction is one for the vCPU itself.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Stop;

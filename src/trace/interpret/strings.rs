@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::ahead::Ahead;
 use super::alu;
 use super::execute::Execution;
 use super::known::Part;
@@ -36,7 +37,7 @@ impl Run {
     }
 }
 
-impl Execution<'_> {
+impl Execution<'_, Ahead<'_>> {
     #[inline(never)]
     pub(super) fn text(&mut self, text: Text, repeat: Repeat) -> Result<(), Stop> {
         let count = match repeat {
@@ -73,7 +74,11 @@ impl Execution<'_> {
     /// An element of `run`, or else the accumulator.
     fn element(&mut self, run: Option<Run>, index: u64) -> Result<Option<u64>, Stop> {
         match run {
-            Some(run) => self.overlay.load(self.memory, run.at(index), self.op.size),
+            Some(run) => {
+                self.machine
+                    .overlay
+                    .load(self.machine.memory, run.at(index), self.op.size)
+            }
             None => Ok(self.known.get(Part::low(RAX, self.op.size))),
         }
     }
@@ -82,15 +87,22 @@ impl Execution<'_> {
         if count > MAX_REPEATS {
             return Err(Stop);
         }
-        let (memory, size) = (self.memory, self.op.size);
+        let (memory, size) = (self.machine.memory, self.op.size);
         self.load = from.map_or(Ok(0..0), |run| run.range(count))?;
         self.store = to.map_or(Ok(0..0), |run| run.range(count))?;
-        self.overlay.reserve(memory, &self.load, Access::Read)?;
-        self.overlay.reserve(memory, &self.store, Access::Write)?;
+        self.machine
+            .overlay
+            .reserve(memory, &self.load, Access::Read)?;
+        self.machine
+            .overlay
+            .reserve(memory, &self.store, Access::Write)?;
         for index in 0..count {
             let value = self.element(from, index)?;
             match to {
-                Some(to) => self.overlay.store(memory, to.at(index), size, value)?,
+                Some(to) => self
+                    .machine
+                    .overlay
+                    .store(memory, to.at(index), size, value)?,
                 None => self.known.set(Part::low(RAX, size), value),
             }
         }

@@ -5,6 +5,7 @@
 
 use std::array::from_fn;
 
+use super::ahead::Ahead;
 use super::alu::{Flags, STATUS, flag, mask, signed};
 use super::execute::Execution;
 use super::known::Part;
@@ -137,16 +138,20 @@ fn calculate(how: Double, a: f64, b: f64) -> Option<f64> {
     (whole(a) && whole(b) && whole(result) && result != 0.0).then_some(result)
 }
 
-impl Execution<'_> {
+impl Execution<'_, Ahead<'_>> {
     fn source(&mut self, index: usize) -> Result<Vector, Stop> {
         let mut vector = Vector::ZERO;
         match self.op.operands[index] {
-            Operand::Vector(number) => vector = self.vectors[usize::from(number & 15)],
+            Operand::Vector(number) => vector = self.machine.vectors[usize::from(number & 15)],
             Operand::General(part) => vector.set(0, part.size.into(), self.known.get(part)),
             Operand::Memory => {
                 let bytes = &mut vector.bytes[..self.op.load.size.into()];
-                let unknown =
-                    (self.overlay).read(self.memory, self.load.start, bytes, Access::Read);
+                let unknown = (self.machine.overlay).read(
+                    self.machine.memory,
+                    self.load.start,
+                    bytes,
+                    Access::Read,
+                );
                 vector.unknown = unknown? as u32;
             }
             Operand::None | Operand::Immediate => {}
@@ -157,7 +162,7 @@ impl Execution<'_> {
     fn deliver(&mut self, result: Vector, vex: bool) -> Result<(), Stop> {
         match self.op.operands[0] {
             Operand::Vector(number) => {
-                let register = &mut self.vectors[usize::from(number & 15)];
+                let register = &mut self.machine.vectors[usize::from(number & 15)];
                 if vex {
                     *register = result.truncate(self.op.size.into());
                 } else {
@@ -168,7 +173,12 @@ impl Execution<'_> {
             }
             Operand::Memory => {
                 let (bytes, unknown) = (&result.bytes[..self.op.size.into()], result.unknown);
-                (self.overlay).write(self.memory, self.store.start, bytes, unknown.into())
+                (self.machine.overlay).write(
+                    self.machine.memory,
+                    self.store.start,
+                    bytes,
+                    unknown.into(),
+                )
             }
             _ => self.write(result.get(0, self.op.size.into())),
         }
@@ -197,7 +207,7 @@ impl Execution<'_> {
                 return self.write((b.unknown & first(len.into()) == 0).then_some(signs));
             }
             Simd::ZeroUpper => {
-                for register in self.vectors.iter_mut() {
+                for register in self.machine.vectors.iter_mut() {
                     *register = register.truncate(XMM);
                 }
                 return Ok(());

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Serves a burst of PMU traps in one exit.
+//!
+//! Linux stops its counters, accesses the PMU up to a hundred times, and starts them again: in each
+//! interrupt, context switch and, with a frequency, timer tick. The accesses are a few dozen plain
+//! instructions apart. So after the first, the [`Executor`] runs the guest to the next, which then
+//! needs no exit (Agesen and others, "Software Techniques for Avoiding Hardware Virtualization
+//! Exits", USENIX ATC 2012).
+//!
+//! A burst ends when a counter starts, so no counter misses what the executor runs.
+
+use std::time::Instant;
+
+use vm_memory::GuestMemory;
+
+use crate::device::{Device, Source};
+use crate::guest::{Cpu, PmuAccess, Vcpu};
+use crate::trace::{Executor, Served, Server};
+
+/// The traps that are told apart, by their hash.
+const SITES: usize = 1024;
+/// Starting a burst costs about as much as one exit, so it has to save this many.
+const LEAST_TRAPS: u64 = 2;
+/// A trap after which this many tries in a row have failed gets one try in 2, 4, and so on to 1024.
+const FAILURES_FORGIVEN: u8 = 3;
+const MOST_FAILURES: u8 = FAILURES_FORGIVEN + 10;
+
+/// How the tries to go on from one trap have fared.
+#[derive(Clone, Copy, Default)]
+struct Site {
+    failures: u8,
+    /// The tries to leave out before the next one.
+    skip: u16,
+}
+
+struct Sites([Site; SITES]);
+
+impl Sites {
+    /// The index for a trap that is the `first` of its burst, or a later one. All of a kernel's
+    /// accesses may share one `pc`, so the register and the device's state tell them apart.
+    fn index(pc: u64, trap: PmuAccess, device: &Device, first: bool) -> usize {
+        let (register, kind) = match trap {
+            PmuAccess::Rdmsr(index) => (index, 0),
+            PmuAccess::Rdpmc(index) => (index, 1),
+            PmuAccess::Wrmsr(index, value) => (index, 2 + u64::from(value == 0)),
+        };
+        let situation = 2 * u64::from(device.in_use()) + u64::from(first);
+        let key = pc << 36 | u64::from(register) << 4 | kind << 2 | situation;
+        (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize % SITES
+    }
+
+    fn is_worth_a_try(&mut self, index: usize) -> bool {
+        let skip = &mut self.0[index].skip;
+        std::mem::replace(skip, skip.saturating_sub(1)) == 0
+    }
+
+    fn learn(&mut self, index: usize, paid: bool) {
+        let site = &mut self.0[index];
+        site.failures = u8::from(!paid) * (site.failures + 1).min(MOST_FAILURES);
+        site.skip = (1 << site.failures.saturating_sub(FAILURES_FORGIVEN)) - 1;
+    }
+}
+
+/// One vCPU's bursts.
+pub(super) struct Bursts {
+    /// Made at the first burst, as most guests never use their PMU.
+    executor: Option<Box<Executor>>,
+    sites: Box<Sites>,
+    /// The site of the trap from which the next burst starts.
+    first: usize,
+    tsc_khz: u32,
+}
+
+impl Bursts {
+    pub(super) fn new(tsc_khz: u32) -> Self {
+        Self {
+            executor: None,
+            sites: Box::new(Sites([Site::default(); SITES])),
+            first: 0,
+            tsc_khz,
+        }
+    }
+
+    /// Whether to start a burst after `trap`, at which `cpu` has stopped.
+    pub(super) fn starts_after(&mut self, trap: PmuAccess, cpu: &Cpu, device: &Device) -> bool {
+        self.first = Sites::index(cpu.rip, trap, device, true);
+        Executor::suits(cpu) && may_go_on(device) && self.sites.is_worth_a_try(self.first)
+    }
+
+    /// Returns the state in which `vcpu` has to go on, and the traps that were served on the way.
+    pub(super) fn run(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        memory: &impl GuestMemory,
+        device: &mut Device,
+        source: &mut dyn Source,
+    ) -> (Cpu, u64) {
+        let executor = (self.executor).get_or_insert_with(|| Box::new(Executor::new()));
+        let mut burst = Burst {
+            vcpu,
+            device,
+            source,
+            sites: &mut self.sites,
+            last: None,
+            traps: 0,
+            tsc: None,
+            tsc_khz: self.tsc_khz,
+        };
+        let mut cpu = *vcpu.cpu();
+        executor.run(&mut cpu, memory, &mut burst);
+        let Burst { last, traps, .. } = burst;
+        if let Some(last) = last {
+            self.sites.learn(last, false);
+        }
+        self.sites.learn(self.first, traps >= LEAST_TRAPS);
+        (cpu, traps)
+    }
+}
+
+fn may_go_on(device: &Device) -> bool {
+    device.running().is_empty() && !device.has_pmi()
+}
+
+/// A burst under way.
+struct Burst<'a> {
+    vcpu: &'a dyn Vcpu,
+    device: &'a mut Device,
+    source: &'a mut dyn Source,
+    sites: &'a mut Sites,
+    /// The site of the last trap, if the burst has gone on from it.
+    last: Option<usize>,
+    traps: u64,
+    /// A reading of the guest's time-stamp counter, and a moment just after it.
+    tsc: Option<(u64, Instant)>,
+    tsc_khz: u32,
+}
+
+impl Server for Burst<'_> {
+    fn serve(&mut self, pc: u64, trap: PmuAccess) -> Served {
+        let (device, source) = (&mut *self.device, &mut *self.source);
+        // The vCPU repeats an access that faults, and gets its exception then.
+        let Some(Ok(value)) = device
+            .serves_alone(trap)
+            .then(|| device.access(trap, source))
+        else {
+            return Served::Refused;
+        };
+        self.traps += 1;
+        if let Some(last) = self.last.take() {
+            self.sites.learn(last, true);
+        }
+        let site = Sites::index(pc, trap, device, false);
+        if !may_go_on(device) || !self.sites.is_worth_a_try(site) {
+            return Served::Last(value);
+        }
+        self.last = Some(site);
+        Served::GoOn(value)
+    }
+
+    /// Asks KVM only once. Later readings err on the early side, so that time never runs back.
+    fn tsc(&mut self) -> Option<u64> {
+        let (reading, time) = match self.tsc {
+            Some(known) => known,
+            None => *self.tsc.insert((self.vcpu.tsc()?, Instant::now())),
+        };
+        let ticks = time.elapsed().as_nanos() * u128::from(self.tsc_khz) / 1_010_000;
+        Some(reading.wrapping_add(ticks as u64))
+    }
+}
