@@ -35,9 +35,6 @@ const LONGEST_PERIOD: u64 = 50_000_000;
 /// The slowest that a timer polls an idle vCPU.
 const IDLE_WAIT: u64 = 4_000_000;
 
-/// A little more than the time between the timer ticks of a typical guest.
-const GUEST_TICK: Duration = Duration::from_micros(4500);
-
 /// What the clock backs.
 pub(crate) fn backing() -> Backing {
     let features = [
@@ -86,9 +83,6 @@ pub(crate) struct Clock {
     /// The guest time of the next fair kick, and whether that has to be worked out again.
     deadline: Option<u64>,
     stale: bool,
-    /// The times that the guest has stopped all counters since the last fair kick. The first is
-    /// for its interrupt handler.
-    rests: u8,
     /// When the pacer is expected to fire.
     armed: Option<Instant>,
     /// The least to wait, which grows while kicks find that the guest has hardly run.
@@ -118,7 +112,6 @@ impl Clock {
             stopped: (Instant::now(), false),
             deadline: None,
             stale: false,
-            rests: 0,
             armed: None,
             patience: 0,
         })
@@ -197,12 +190,7 @@ impl Clock {
         // A cpu-clock event repeats, and must leave the thread time to stop it.
         let wait = wait.max(Duration::from_nanos(SHORTEST_WAIT) + 4 * self.stopwatch.trap_cost());
         let close = |armed: Instant| armed + slack >= now + wait && armed <= now + wait + slack;
-        // Exits put the deadline off. With a frequency, the next tick brings more of them.
-        let can_wait = |armed| self.rests > 1 && (now + GUEST_TICK..now + wait).contains(&armed);
-        if !self
-            .armed
-            .is_some_and(|armed| close(armed) || can_wait(armed))
-        {
+        if !self.armed.is_some_and(close) {
             self.pacer.set(Some(wait))?;
             self.armed = Some(now + wait);
         }
@@ -264,11 +252,7 @@ impl KickSource for Clock {
                 .max(self.now() + if traced { 0 } else { wait });
         }
         if self.stale && !traced {
-            let ran = self.deadline.is_some();
             (self.deadline, self.stale) = (self.next_kick(), false);
-            self.rests = self
-                .rests
-                .saturating_add((ran && self.deadline.is_none()).into());
             if let Some(deadline) = self.deadline {
                 self.arm(now, deadline)?;
             }
@@ -299,7 +283,8 @@ impl KickSource for Clock {
         (self.armed, self.stale) = (None, true);
         let now = self.now();
         if self.deadline.is_none_or(|deadline| now < deadline) {
-            self.patience = (2 * self.patience).clamp(SHORTEST_WAIT / 4, IDLE_WAIT);
+            let least = SHORTEST_WAIT / 4 + 2 * self.stopwatch.trap_cost().as_nanos() as u64;
+            self.patience = (2 * self.patience).max(least).min(IDLE_WAIT);
             return false;
         }
         if std::mem::replace(&mut self.ring, ring) != ring {
@@ -309,7 +294,7 @@ impl KickSource for Clock {
             self.counters[index].offered = self.left(&self.counters[index]) == 0;
         }
         (self.last_kick, self.patience) = (self.now(), 0);
-        (self.stopped.1, self.rests) = (true, 0);
+        self.stopped.1 = true;
         true
     }
 

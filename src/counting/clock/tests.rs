@@ -88,25 +88,6 @@ fn a_slow_sample_does_not_delay_a_later_profile() {
 }
 
 #[test]
-fn timer_ticks_set_the_pacer_only_when_it_is_about_to_fire() {
-    let (mut clock, start, period) = (sampling(), Instant::now(), 20_000_000);
-    clock.ring = Ring::User;
-    clock.expect_spacing(CounterId::IBS_OP, period);
-    let mut settings = Vec::new();
-    for tick in 0..6 {
-        // Each tick stops the counter for a millisecond, which puts its overflow off.
-        for (time, target) in [(4 * tick, None), (4 * tick + 1, Some(period))] {
-            clock.overflow_at(CounterId::IBS_OP, target);
-            clock.entering(start + time * MS, false).unwrap();
-        }
-        clock.time[1] += 3_000_000;
-        settings.push(clock.armed.unwrap());
-    }
-    settings.dedup();
-    assert_eq!(settings.len(), 3, "{settings:?}");
-}
-
-#[test]
 fn a_guest_that_starts_a_counter_is_not_taken_for_idle() {
     let mut clock = sampling();
     for _ in 0..10 {
