@@ -12,7 +12,7 @@ use super::step::Step;
 use super::watch::Watch;
 use crate::guest::{Cpu, Frame, Vcpu};
 use crate::sample::{Branch, BranchKind, Ring};
-use crate::spec::x86::{PTE_ADDRESS, RFLAGS_RF, VECTOR_GP};
+use crate::spec::x86::{PTE_ADDRESS, VECTOR_GP};
 use crate::stats::Stats;
 
 /// How long a traced vCPU may miss its breakpoint. The next kick after that ends the wait.
@@ -195,6 +195,14 @@ impl Tracer {
             None => Found::OffPath,
         };
         let last_step = leg.hop.map(|hop| self.forecast.last_step(hop));
+        // After a return, a branch to itself has run only if the registers show that.
+        if leg.via.is_some()
+            && here(Some(leg.from.pc()))
+            && cpu.registers.general == leg.from.registers.general
+            && last_step.is_some_and(|step| step.next == step.pc)
+        {
+            return Found::OnPath(None);
+        }
         if here(last_step.map(|step| step.next)) || here(leg.via) || here(Some(leg.from.pc())) {
             // Only a repeated instruction, or a stray breakpoint, stops a vCPU short of its goal.
             return match (leg.hop, locate(cpu)) {
@@ -276,10 +284,6 @@ impl Tracer {
                 Trigger::Data => (None, watched(step)),
             }
         });
-        // This leaves a jump to itself. Only the guest's own frame can make it pass the breakpoint.
-        if via.is_some() && code == Some(from.pc()) && from.registers.rflags & RFLAGS_RF == 0 {
-            leg.hop = None;
-        }
         self.phase = Phase::Running(leg);
         self.watch = Some(Watch {
             needed: [code, self.returns.page_fault, None],

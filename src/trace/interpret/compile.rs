@@ -232,6 +232,7 @@ fn branch(instruction: &Instruction, op: &mut Op) -> Option<Action> {
         Code::Call_rm64 => (BranchKind::IndirectCall, Action::Call),
         Code::Retnq | Code::Retnq_imm16 => (BranchKind::Return, Action::Return),
         Code::Jrcxz_rel8_64 => (BranchKind::Conditional, Action::JumpIfRcxZero),
+        Code::Loop_rel8_64_RCX => (BranchKind::Conditional, Action::Loop),
         _ if instruction.is_jcc_short_or_near() => (
             BranchKind::Conditional,
             Action::JumpIf(condition(instruction)?),

@@ -257,6 +257,11 @@ impl<'a, M: Machine> Execution<'a, M> {
             }
             Action::JumpIf(condition) => self.jump_if(self.known.holds(condition))?,
             Action::JumpIfRcxZero => self.jump_if(self.known.full(RCX).map(|rcx| rcx == 0))?,
+            Action::Loop => {
+                let left = self.known.full(RCX).map(|rcx| rcx.wrapping_sub(1));
+                self.jump_if(left.map(|left| left != 0))?;
+                self.known.set_full(RCX, left);
+            }
             Action::Return => {
                 let target = self.loaded()?;
                 self.jump(target)?;

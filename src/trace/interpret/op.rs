@@ -201,6 +201,7 @@ pub(super) enum Action {
     Jump,
     JumpIf(u8),
     JumpIfRcxZero,
+    Loop,
     Call,
     Return,
     Text(Text, Repeat),
