@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use vm_pmu::Counters;
 
 use super::host::{Host, HostArgs};
 use super::machine::MachineArgs;
@@ -30,6 +31,9 @@ pub struct RunArgs {
     /// Keep the kernel's default sysctls, under which slow samples make it throttle perf
     #[arg(long)]
     pub default_sysctls: bool,
+    /// Under exact, keep the host's instruction set and caches, and address randomisation
+    #[arg(long)]
+    pub no_repeatable: bool,
     /// Offer only what the host in FILE, the output of `probe --json`, can back too (repeatable)
     #[arg(long, value_name = "FILE")]
     pub baseline: Vec<PathBuf>,
@@ -62,6 +66,11 @@ pub fn run(args: RunArgs) -> Result<u8> {
         let name = "kernel/perf_cpu_time_max_percent";
         job.sysctls.push((name.into(), "0".into()));
     }
+    let repeatable = args.pmu.counters == Some(Counters::Exact) && !args.no_repeatable;
+    if repeatable {
+        job.sysctls
+            .push(("kernel/randomize_va_space".into(), "0".into()));
+    }
     let (image, _) = machine.image()?;
     let initramfs = image.pack(&job)?;
 
@@ -75,6 +84,7 @@ pub fn run(args: RunArgs) -> Result<u8> {
         timeout: machine.timeout_for(memory),
         console: machine.console,
         seccomp: !args.no_seccomp,
+        repeatable,
         pmu: args.pmu,
         baseline,
         migrate_every: args.migrate_every,

@@ -126,6 +126,7 @@ fn run(args: SelftestArgs, sink: &mut dyn Sink) -> Result<()> {
             timeout: Some(Timeout::plain(args.timeout)),
             console: args.console,
             seccomp: true,
+            repeatable: false,
             pmu: args.pmu,
             baseline: None,
             migrate_every: None,

@@ -27,6 +27,8 @@ pub struct Config {
     pub console: bool,
     /// Whether to confine the vCPU threads.
     pub seccomp: bool,
+    /// Whether the guest gets the same instruction set and caches on every host.
+    pub repeatable: bool,
     pub pmu: PmuOptions,
     pub baseline: Option<Baseline>,
     /// How long each vCPU keeps a PMU before its state moves to a new one.

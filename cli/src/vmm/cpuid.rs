@@ -14,14 +14,14 @@ const FEATURES_ECX_X2APIC: u32 = 1 << 21;
 const FEATURES_ECX_TSC_DEADLINE: u32 = 1 << 24;
 const FEATURES_ECX_HYPERVISOR: u32 = 1 << 31;
 const FEATURES_EDX_HTT: u32 = 1 << 28;
-const INTEL_CACHES: u32 = 0x4;
+pub const INTEL_CACHES: u32 = 0x4;
 const TOPOLOGY: u32 = 0xb;
 const TOPOLOGY_V2: u32 = 0x1f;
 const KVM_FEATURES: u32 = 0x4000_0001;
-const AMD_FEATURES: u32 = 0x8000_0001;
+pub const AMD_FEATURES: u32 = 0x8000_0001;
 const AMD_FEATURES_ECX_SVM: u32 = 1 << 2;
-const AMD_SIZES: u32 = 0x8000_0008;
-const AMD_CACHES: u32 = 0x8000_001d;
+pub const AMD_SIZES: u32 = 0x8000_0008;
+pub const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 
 /// No I/O delay (bit 1) and paravirtual EOI (6). Most other features make hypercalls, for which
@@ -31,8 +31,8 @@ const KVM_FEATURES_KEPT: u32 = 1 << 1 | 1 << 6;
 
 /// The CPUID of vCPU `index` of `cpus`, whose APIC ID is its index.
 pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
-    let (id, cpus) = (u32::from(index), u32::from(cpus));
-    let id_space = cpus.next_power_of_two();
+    let (id, count) = (u32::from(index), u32::from(cpus));
+    let id_space = count.next_power_of_two();
     let id_bits = id_space.ilog2();
 
     let mut entries = supported.as_slice().to_vec();
@@ -46,17 +46,11 @@ pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
                     FEATURES_ECX_X2APIC | FEATURES_ECX_TSC_DEADLINE | FEATURES_ECX_HYPERVISOR;
                 entry.edx |= FEATURES_EDX_HTT;
             }
-            // A cache of type 0 ends the list. Only the third level is shared.
-            INTEL_CACHES | AMD_CACHES if entry.eax & 0x1f != 0 => {
-                let sharers = if entry.eax >> 5 & 7 >= 3 { id_space } else { 1 };
-                entry.eax = (sharers - 1) << 14 | entry.eax & 0x3fff;
-                if entry.function == INTEL_CACHES {
-                    entry.eax |= (id_space - 1) << 26;
-                }
-            }
+            // A cache of type 0 ends the list.
+            INTEL_CACHES | AMD_CACHES if entry.eax & 0x1f != 0 => share_cache(entry, cpus),
             KVM_FEATURES => (entry.eax, entry.edx) = (entry.eax & KVM_FEATURES_KEPT, 0),
             AMD_FEATURES => entry.ecx &= !AMD_FEATURES_ECX_SVM,
-            AMD_SIZES => entry.ecx = id_bits << 12 | (cpus - 1),
+            AMD_SIZES => entry.ecx = id_bits << 12 | (count - 1),
             _ => {}
         }
     }
@@ -69,7 +63,7 @@ pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
     });
 
     // Each level has a type, a shift to the next level's ID, and a count of logical processors.
-    let levels = [(1, 0, 1), (2, id_bits, cpus), (0, 0, 0)];
+    let levels = [(1, 0, 1), (2, id_bits, count), (0, 0, 0)];
     for function in [TOPOLOGY, TOPOLOGY_V2] {
         for (index, (kind, shift, count)) in (0..).zip(levels) {
             entries.push(kvm_cpuid_entry2 {
@@ -85,6 +79,16 @@ pub fn for_vcpu(supported: &CpuId, index: u8, cpus: u8) -> Result<CpuId> {
         }
     }
     Ok(CpuId::from_entries(&entries)?)
+}
+
+/// Says in a cache's leaf that `cpus` share it, if it is of the third level.
+pub fn share_cache(entry: &mut kvm_cpuid_entry2, cpus: u8) {
+    let id_space = u32::from(cpus).next_power_of_two();
+    let sharers = if entry.eax >> 5 & 7 >= 3 { id_space } else { 1 };
+    entry.eax = (sharers - 1) << 14 | entry.eax & 0x3fff;
+    if entry.function == INTEL_CACHES {
+        entry.eax |= (id_space - 1) << 26;
+    }
 }
 
 #[cfg(test)]

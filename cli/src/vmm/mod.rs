@@ -11,6 +11,7 @@ mod cpuid;
 mod devices;
 mod layout;
 mod pmu;
+mod repeatable;
 mod respawn;
 mod seccomp;
 mod snapshot;

@@ -17,7 +17,7 @@ use super::seccomp::Filter;
 use super::snapshot::{KvmVcpu, write_msr};
 use super::totals::Totals;
 use super::vm::Vm;
-use super::{boot, cpuid};
+use super::{boot, cpuid, repeatable};
 
 /// The MSRs that firmware would set: MTRRs on with write-back memory, and fast strings.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
@@ -42,6 +42,9 @@ impl<'a> Vcpu<'a> {
         let fd = vm.fd.create_vcpu(index.into())?;
         let mut cpuid = cpuid::for_vcpu(&vm.cpuid, index, config.cpus)?;
         vm.pmu.patch_cpuid(&mut cpuid)?;
+        if config.repeatable {
+            cpuid = repeatable::impose(&cpuid, config.cpus)?;
+        }
         fd.set_cpuid2(&cpuid).context("KVM refused the CPUID")?;
         for (index, value) in FIRMWARE_MSRS {
             write_msr(&fd, index, value)?;
