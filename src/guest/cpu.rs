@@ -2,6 +2,7 @@
 
 //! A stopped vCPU.
 
+use super::breakpoint::Breakpoints;
 use super::paging::{Linear, Paging, Physical};
 use crate::sample::{Registers, Ring};
 
@@ -53,6 +54,11 @@ pub(crate) trait Vcpu {
     /// Whether the next instruction is what runs next. It is not if the vCPU is halted, or if an
     /// interrupt or exception is already on its way in.
     fn is_traceable(&self) -> bool;
+
+    /// The guest's own breakpoints, as they were last seen. It needs no system call either.
+    fn breakpoints(&self) -> Breakpoints {
+        Breakpoints::default()
+    }
 
     /// Memory through the current page tables.
     fn linear(&self) -> Linear<'_> {

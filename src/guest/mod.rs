@@ -4,12 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod breakpoint;
 mod cpu;
 mod frames;
 mod paging;
 mod tables;
 mod trap;
 
+pub(crate) use breakpoint::{Breakpoint, Breakpoints, DEBUG_REGISTERS};
 pub(crate) use cpu::{Cpu, Table, Vcpu};
 pub(crate) use frames::PageFrame;
 pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};

@@ -16,12 +16,12 @@ use kvm_bindings::{
 
 use super::error::{Action, Error};
 use super::port::{Change, Port};
+use crate::guest::{Breakpoint, Breakpoints, DEBUG_REGISTERS};
 use crate::spec::x86::VECTOR_DB;
 use crate::stats::Stats;
 use crate::trace::Watch;
 use crate::warnings::Warnings;
 
-const REGISTERS: usize = 4;
 const DR6_HITS: u64 = 0xf;
 pub(super) const DR6_BS: u64 = 1 << 14;
 /// A bus lock, and a trap in a transaction. The processor *clears* these two bits.
@@ -33,27 +33,6 @@ const ANY_ACCESS_TO_BYTE: u64 = 0b0011;
 /// The flags that raise an exception once, and are no part of a setup.
 pub(super) const INJECTIONS: u32 = KVM_GUESTDBG_INJECT_DB | KVM_GUESTDBG_INJECT_BP;
 
-/// A debug register's address, and its R/W and LEN fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Breakpoint {
-    address: u64,
-    condition: u64,
-}
-
-impl Breakpoint {
-    fn code(address: u64) -> Self {
-        let condition = 0;
-        Self { address, condition }
-    }
-
-    fn enabled(addresses: &[u64], dr7: u64, number: usize) -> Option<Self> {
-        (dr7 >> (2 * number) & 3 != 0).then(|| Self {
-            address: addresses[number],
-            condition: dr7 >> (16 + 4 * number) & 0xf,
-        })
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Owner {
     Embedder,
@@ -62,7 +41,7 @@ enum Owner {
     Guest(usize),
 }
 
-type Slots = [Option<(Breakpoint, Owner)>; REGISTERS];
+type Slots = [Option<(Breakpoint, Owner)>; DEBUG_REGISTERS];
 
 /// Shares one vCPU's debug registers.
 #[derive(Default)]
@@ -71,9 +50,9 @@ pub(super) struct Debug {
     embedder: kvm_guest_debug,
     /// The guest's breakpoints, and whether each was enabled at the last look. A disabled one is
     /// kept until its address changes, as its task is probably just switched out.
-    guest: [Option<(Breakpoint, bool)>; REGISTERS],
+    guest: [Option<(Breakpoint, bool)>; DEBUG_REGISTERS],
     /// The addresses in the guest's registers at the last look.
-    addresses: [u64; REGISTERS],
+    addresses: [u64; DEBUG_REGISTERS],
     slots: Slots,
     displacing: bool,
     /// What KVM has been told.
@@ -99,7 +78,13 @@ impl Debug {
     pub(super) fn is_watched(&self) -> bool {
         self.has_debugger()
             || self.watch.block_interrupts
-            || self.guest.iter().flatten().any(|(_, enabled)| *enabled)
+            || self.guests().iter().any(Option::is_some)
+    }
+
+    /// The guest's breakpoints that were enabled at the last look.
+    pub(super) fn guests(&self) -> Breakpoints {
+        self.guest
+            .map(|known| Some(known.filter(|(_, enabled)| *enabled)?.0))
     }
 
     /// Whether the embedder's debugger is single-stepping.
@@ -146,6 +131,12 @@ impl Debug {
                  to 30 ms late, unless its task has a perf event",
             );
         }
+        Ok(())
+    }
+
+    /// The same just before the kernel returns to ring 3, which is in time for that ring's.
+    pub(super) fn learn_in_time(&mut self, port: &dyn Port) -> Result<(), Error> {
+        self.take_in(&port.debug_registers().action("read the debug registers")?);
         Ok(())
     }
 
@@ -263,7 +254,9 @@ impl Debug {
                 let condition = ANY_ACCESS_TO_BYTE;
                 place((Breakpoint { address, condition }, Owner::Pmu));
             }
-            for wish in guests(true) {
+            let first = self.watch.guests_first.map(Owner::Guest);
+            let foreseen = guests(true).filter(|(_, owner)| Some(*owner) == first);
+            for wish in foreseen.chain(guests(true)) {
                 displaced |= !place(wish);
             }
             for wish in guests(false).chain(self.watch.wanted.into_iter().flatten().map(ours)) {

@@ -165,6 +165,11 @@ impl Core {
                     self.stats.exits.rdpmc += 1;
                 } else {
                     self.stats.exits.debug += 1;
+                    if !self.debug.watch.block_interrupts
+                        && port.registers().sregs.cs.selector & 3 == 0
+                    {
+                        self.debug.learn_in_time(port)?;
+                    }
                 }
                 Stop::Breakpoint
             }
@@ -206,7 +211,7 @@ impl Core {
         memory: &dyn Physical,
     ) -> Result<(), Error> {
         let why = owed.map_or(why, |_| Stop::GuestTrap);
-        let view = View::new(port, memory).forbid_traces(self.debug.has_debugger());
+        let view = View::new(port, memory).sharing(&self.debug);
         let pc = view.cpu().pc();
         self.driver.stopped(why, self.now, &view, &mut self.device);
         let watch = self.driver.take_watch();

@@ -4,8 +4,9 @@
 
 use kvm_bindings::{kvm_dtable, kvm_regs, kvm_sync_regs};
 
+use super::debug::Debug;
 use super::port::Port;
-use crate::guest::{Cpu, Paging, Physical, Table, Vcpu};
+use crate::guest::{Breakpoints, Cpu, Paging, Physical, Table, Vcpu};
 use crate::sample::{Registers, Ring};
 
 const MSR_TSC: u32 = 0x10;
@@ -67,6 +68,7 @@ pub(super) struct View<'a> {
     cpu: Cpu,
     /// Whether no trace may start.
     off_limits: bool,
+    breakpoints: Breakpoints,
 }
 
 impl<'a> View<'a> {
@@ -82,12 +84,14 @@ impl<'a> View<'a> {
             memory,
             cpu,
             off_limits,
+            breakpoints: Breakpoints::default(),
         }
     }
 
-    /// Keeps the tracer from starting, if `forbidden`.
-    pub(super) fn forbid_traces(mut self, forbidden: bool) -> Self {
-        self.off_limits |= forbidden;
+    /// Shows the tracer who else uses the debug registers. It does not start beside a debugger.
+    pub(super) fn sharing(mut self, debug: &Debug) -> Self {
+        self.off_limits |= debug.has_debugger();
+        self.breakpoints = debug.guests();
         self
     }
 
@@ -118,6 +122,10 @@ impl Vcpu for View<'_> {
 
     fn tsc(&self) -> Option<u64> {
         self.msr(MSR_TSC)
+    }
+
+    fn breakpoints(&self) -> Breakpoints {
+        self.breakpoints
     }
 
     fn is_traceable(&self) -> bool {

@@ -43,7 +43,7 @@ pub(super) struct Forecast {
 impl Forecast {
     /// Without `look_ahead`, each forecast is one step that the caller supplies.
     pub(super) fn new(look_ahead: bool) -> Self {
-        let capacity = if look_ahead { LONGEST } else { 1 };
+        let capacity = if look_ahead { LONGEST } else { 2 };
         Self {
             interpreter: look_ahead.then(Interpreter::new),
             route: Route::new(capacity),
@@ -76,9 +76,9 @@ impl Forecast {
         self.clear();
     }
 
-    /// Whether there is more to it than one step from the real registers.
+    /// Whether there is more to it than what the real registers tell.
     pub(super) fn looks_ahead(&self) -> bool {
-        self.steps.len() > 1
+        self.steps.len() > 1 && self.marks[0] != Fingerprint::default()
     }
 
     /// Interprets from `cpu` on, up to a step that `is_last`. It may find no step at all.
@@ -113,11 +113,15 @@ impl Forecast {
         self.route.finish();
     }
 
-    /// Makes `step` the only one, in a forecast that has none.
-    pub(super) fn single(&mut self, step: Step, trigger: Trigger) {
-        self.route.single(trigger);
-        self.steps.push(step);
-        self.marks.push(Fingerprint::default());
+    /// Gives `steps` to a forecast that has none. The vCPU can stop only after the last.
+    pub(super) fn in_one_hop(&mut self, steps: &[Step], trigger: Trigger) {
+        self.route.in_one_hop(steps.len() as u16, trigger);
+        self.steps.extend(steps);
+        self.marks.resize(steps.len(), Fingerprint::default());
+    }
+
+    pub(super) fn final_step(&self) -> Option<&Step> {
+        self.steps.last()
     }
 
     /// Whether the rest of the steps start at `cpu`, and are better than a new look.
@@ -139,10 +143,14 @@ impl Forecast {
         })
     }
 
-    /// A hop of one step.
+    /// A hop to the nearest place where the vCPU can stop.
     pub(super) fn shortest_hop(&self) -> Hop {
         Hop {
-            end: self.position + 1,
+            end: if self.looks_ahead() {
+                self.position + 1
+            } else {
+                self.steps.len()
+            },
             trigger: Trigger::Code,
         }
     }

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod breakpoints;
 mod fingerprint;
 mod forecast;
 mod interpret;

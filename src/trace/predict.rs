@@ -20,9 +20,11 @@ use crate::spec::x86::{
 pub(super) enum Prediction {
     /// It retires, unless its own data access faults.
     Step(Step),
+    /// It loads SS, which hides the next instruction from breakpoints, so the two retire together.
+    Pair(Step, Step),
     /// It raises the fault with this vector.
     Fault(u8),
-    /// It waits for an interrupt, or hides the next instruction from breakpoints.
+    /// It waits for an interrupt, or leads where the registers do not tell.
     Unknown,
 }
 
@@ -61,11 +63,24 @@ impl Predictor {
     }
 
     pub(super) fn predict(&mut self, vcpu: &dyn Vcpu, cpu: &Cpu) -> Prediction {
-        let memory = vcpu.linear();
-        let instruction = match decode(&memory, cpu) {
-            Ok(instruction) => instruction,
-            Err(vector) => return Prediction::Fault(vector),
+        let (first, instruction) = match self.step(vcpu, cpu) {
+            Ok((step, instruction)) if loads_ss(&instruction) => (step, instruction),
+            Ok((step, _)) => return Prediction::Step(step),
+            Err(prediction) => return prediction,
         };
+        let mut after = *cpu;
+        after.rip = instruction.next_ip();
+        let rsp = &mut after.registers.general[RSP];
+        *rsp = rsp.wrapping_add_signed(instruction.stack_pointer_increment().into());
+        match self.step(vcpu, &after) {
+            // Processors differ on whether a second load hides a third instruction.
+            Ok((second, next)) if !loads_ss(&next) => Prediction::Pair(first, second),
+            _ => Prediction::Unknown,
+        }
+    }
+
+    fn step(&mut self, vcpu: &dyn Vcpu, cpu: &Cpu) -> Result<(Step, Instruction), Prediction> {
+        let instruction = decode(&vcpu.linear(), cpu).map_err(Prediction::Fault)?;
         let mut step = Step {
             pc: cpu.pc(),
             next: cpu.pc().wrapping_add(instruction.len() as u64),
@@ -75,10 +90,8 @@ impl Predictor {
             ..Step::default()
         };
         self.find_accesses(&instruction, cpu, &mut step);
-        match follow(vcpu, cpu, &instruction, &mut step) {
-            Ok(()) => Prediction::Step(step),
-            Err(prediction) => prediction,
-        }
+        follow(vcpu, cpu, &instruction, &mut step)?;
+        Ok((step, instruction))
     }
 
     fn find_accesses(&mut self, instruction: &Instruction, cpu: &Cpu, step: &mut Step) {
@@ -240,14 +253,18 @@ fn far_target(
     target.map(Some).ok_or(Prediction::Unknown)
 }
 
+fn loads_ss(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Pop)
+        && instruction.op0_register() == Register::SS
+}
+
 fn cannot_be_followed(instruction: &Instruction) -> bool {
     use Mnemonic::{
-        Hlt, Iret, Mov, Mwait, Mwaitx, Pop, Retf, Rsm, Sysexitq, Vmlaunch, Vmresume, Vmrun, Xbegin,
+        Hlt, Iret, Mwait, Mwaitx, Retf, Rsm, Sysexitq, Vmlaunch, Vmresume, Vmrun, Xbegin,
     };
     match instruction.mnemonic() {
         Hlt | Mwait | Mwaitx | Iret | Retf | Rsm | Sysexitq | Xbegin => true,
         Vmlaunch | Vmresume | Vmrun => true,
-        Mov | Pop => instruction.op0_register() == Register::SS,
         _ => {
             instruction.is_jmp_far()
                 || instruction.is_call_far()

@@ -87,12 +87,13 @@ impl Route {
         }
     }
 
-    /// Makes an empty route one of a single step, which `trigger` ends.
-    pub(super) fn single(&mut self, trigger: Trigger) {
-        self.reach.push(match trigger {
-            Trigger::Code => [1, 0],
-            Trigger::Data => [0, 1],
-        });
+    /// Makes an empty route one of `len` steps with a single stop, which `trigger` makes.
+    pub(super) fn in_one_hop(&mut self, len: u16, trigger: Trigger) {
+        let reach = match trigger {
+            Trigger::Code => [len, 0],
+            Trigger::Data => [0, len],
+        };
+        self.reach.resize(len.into(), reach);
     }
 
     /// Call once, after the last step.

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::breakpoints::{due, may_fire_after, nearest};
 use super::forecast::{Forecast, Hop, watched};
 use super::predict::{Prediction, Predictor, sets_resume_flag};
 use super::returns::Returns;
@@ -199,7 +200,7 @@ impl Tracer {
         if leg.via.is_some()
             && here(Some(leg.from.pc()))
             && cpu.registers.general == leg.from.registers.general
-            && last_step.is_some_and(|step| step.next == step.pc)
+            && here(last_step.map(|step| step.next))
         {
             return Found::OnPath(None);
         }
@@ -284,13 +285,16 @@ impl Tracer {
                 Trigger::Data => (None, watched(step)),
             }
         });
+        let breakpoints = vcpu.breakpoints();
+        let due = due(&breakpoints, &from);
         self.phase = Phase::Running(leg);
         self.watch = Some(Watch {
             needed: [code, self.returns.page_fault, None],
             data,
             wanted: [self.returns.iret.filter(|_| from.ring == Ring::User), None],
+            guests_first: due.or_else(|| nearest(&breakpoints, self.forecast.final_step()?)),
             block_interrupts: true,
-            stop_here: false,
+            stop_here: due.is_some() && via.is_none(),
         });
 
         let position = Some((from.pc(), from.paging.cr3 & PTE_ADDRESS));
@@ -304,19 +308,27 @@ impl Tracer {
     /// Makes a new forecast. If the next instruction will fault instead, returns its handler.
     fn look_ahead(&mut self, vcpu: &dyn Vcpu, cpu: &Cpu, plan: Plan) -> Result<Option<u64>, Stuck> {
         let memory = vcpu.linear();
-        self.forecast.look_ahead(cpu, &memory, plan.is_last);
+        let (is_last, breakpoints) = (plan.is_last, vcpu.breakpoints());
+        self.forecast.look_ahead(cpu, &memory, &mut |step| {
+            is_last(step) | may_fire_after(&breakpoints, step)
+        });
         self.stats.forecasts += u64::from(self.forecast.looks_ahead());
         if self.forecast.next_hop().is_some() {
             return Ok(None);
         }
         match self.predictor.predict(vcpu, cpu) {
             Prediction::Step(step) => {
-                (plan.is_last)(&step);
+                is_last(&step);
                 let trigger = match sets_resume_flag(&memory, cpu, &step) {
                     true => Trigger::Data,
                     false => Trigger::Code,
                 };
-                self.forecast.single(step, trigger);
+                self.forecast.in_one_hop(&[step], trigger);
+                Ok(None)
+            }
+            Prediction::Pair(first, second) => {
+                _ = is_last(&first) | is_last(&second);
+                self.forecast.in_one_hop(&[first, second], Trigger::Code);
                 Ok(None)
             }
             Prediction::Fault(vector) => cpu.handler(&memory, vector).map(Some).ok_or(Stuck),
@@ -348,6 +360,7 @@ impl Tracer {
             },
             data: None,
             wanted: [compat, None],
+            guests_first: None,
             block_interrupts: false,
             stop_here: parked.is_some(),
         });

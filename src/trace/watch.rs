@@ -11,6 +11,8 @@ pub(crate) struct Watch {
     pub(crate) data: Option<u64>,
     /// Instructions to stop at if debug registers are left over.
     pub(crate) wanted: [Option<u64>; 2],
+    /// The guest's own debug register that fires first on the way, if any may.
+    pub(crate) guests_first: Option<usize>,
     pub(crate) block_interrupts: bool,
     /// A breakpoint on the current instruction is to fire, not to be passed.
     pub(crate) stop_here: bool,

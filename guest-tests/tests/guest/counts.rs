@@ -10,7 +10,7 @@ use crate::models::{
     ZEN4_EXACT, on_guests,
 };
 
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 11] = [
     "count_loop",
     "count_mix",
     "count_syscalls",
@@ -21,6 +21,7 @@ const PROGRAMS: [&str; 10] = [
     "count_threads",
     "count_rep",
     "count_in_memory",
+    "count_self",
 ];
 
 /// An event, and its true count.
@@ -72,6 +73,16 @@ pub fn once_on_intel(plan: Plan) -> Plan {
 pub fn on_amd(plan: Plan) -> Plan {
     counting(plan, AMD_EVENTS, 2)
 }
+
+pub fn debugging(plan: Plan) -> Plan {
+    let stat = "perf stat -o stat -e instructions:u";
+    plan.workloads(["watched", "debugger"])
+        .case("watched", format!("watched; {stat} watched"))
+        .case("ptrace", format!("{stat} debugger watch 4 0"))
+}
+
+/// A program of the host's, whose libc picks its routines when it starts.
+const DYNAMIC: &str = "/usr/bin/nproc";
 
 pub fn sampling(plan: Plan) -> Plan {
     let twelve = ["instructions:u,branches:u,r11c4:u,r20c4:u"; 3].join(",");
@@ -210,4 +221,31 @@ fn a_frequency_gives_the_shares_of_a_period() {
         let recording = GUEST.passed(&options.replace([' ', '-'], "_")).recording();
         assert_mixed_shares(&recording.samples(), 5.0);
     }
+}
+
+#[test]
+fn all_four_of_the_guests_breakpoints_fire() {
+    assert_eq!(
+        SPR_EXACT.passed("watched").stdout_text(),
+        "10\n20\n30\n40\n".repeat(2)
+    );
+    assert_eq!(SPR_EXACT.passed("ptrace").stdout_text(), "20\n");
+}
+
+#[test]
+#[ignore = "long"]
+fn a_dynamic_program_has_one_count_in_any_boot() {
+    fn guest(plan: Plan) -> Plan {
+        let script =
+            format!("for _ in 1 2 3 4 5; do perf stat -x ';' -e instructions:u {DYNAMIC}; done");
+        plan.options(["--counters", "exact", "--copy", DYNAMIC])
+            .case("dynamic", script)
+    }
+    static GUESTS: [Suite; 2] = [Suite::new("repeat-1", guest), Suite::new("repeat-2", guest)];
+    let lines = GUESTS
+        .iter()
+        .flat_map(|guest| guest.passed("dynamic").stat().0);
+    let counts = Vec::from_iter(lines.map(|line| line.value.parse::<u64>().unwrap()));
+    assert!(counts[0] > 100_000);
+    assert_eq!(counts, [counts[0]; 10]);
 }

@@ -33,6 +33,7 @@ pub static ICX_EXACT: Suite = Suite::new("icx-exact", |plan| {
 pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
     let topics = [
         counts::sampling,
+        counts::debugging,
         counts::at_a_frequency,
         branches::filters,
         branches::call_stacks,

@@ -77,10 +77,31 @@ impl Guest {
 
 #[test]
 fn a_return_that_drops_the_resume_flag_counts_no_round() {
-    // The overflow ends the forecast after one round.
+    // With ECX for its count, LOOP is only stepped.
+    let loops_to_themselves: [&[u8]; 2] = [&[0xe2, 0xfe], &[0x67, 0xe2, 0xfd]];
+    for program in [PROGRAM].into_iter().chain(loops_to_themselves) {
+        assert_eq!(tally_after_return(program), (0, 0));
+    }
+}
+
+#[test]
+fn a_load_of_ss_counts_with_the_instruction_that_it_hides() {
+    let mut guest = Guest::new(1000);
+    // mov %eax, %ss; jmp 1f; nop; 1:
+    guest.vcpu.poke(USER_CODE, &[0x8e, 0xd0, 0xeb, 0x01, 0x90]);
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert_eq!(guest.watch.needed[0], Some(USER_CODE + 5));
+    guest.go_to(USER_CODE + 5);
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert_eq!(guest.tally(), (2, 0));
+}
+
+fn tally_after_return(program: &[u8]) -> (u64, u64) {
+    // The overflow ends the forecast after one round of the longest program.
     let mut guest = Guest::new(4);
+    guest.vcpu.poke(USER_CODE, program);
     let (registers, stack) = (guest.vcpu.cpu.registers, KERNEL_DATA + 0xf00);
-    let frame = [USER_CODE, 0x33, ZF_AND_PF | RFLAGS_RF, 0, 0];
+    let frame = [USER_CODE, 0x33, ZF_AND_PF | RFLAGS_RF, stack, 0];
     (guest.vcpu).poke(stack, frame.map(u64::to_le_bytes).as_flattened());
     (guest.vcpu.cpu.rip, guest.vcpu.cpu.ring) = (IRET, Ring::Kernel);
     guest.vcpu.cpu.registers.general[RSP] = stack;
@@ -92,7 +113,7 @@ fn a_return_that_drops_the_resume_flag_counts_no_round() {
     if guest.watch.needed.contains(&Some(USER_CODE)) {
         guest.stop(Stop::Breakpoint, Duration::ZERO);
     }
-    assert_eq!(guest.tally(), (0, 0));
+    guest.tally()
 }
 
 #[test]
