@@ -147,6 +147,12 @@ pub fn load(memory: &Memory) {
     write(memory, ON_OTHER, code!("iretq"));
 }
 
+/// Makes RAM the kernel's own, and marks it accessed and dirty.
+pub fn keep_ram_from_ring_3(memory: &Memory) {
+    write_words(memory, PML4, &[PDPT | 0x23]);
+    write_words(memory, PDPT, &[0xe3]);
+}
+
 /// Points vCPU `id` at the loop, with interrupts open.
 pub fn enter(vcpu: &VcpuFd, id: u64) {
     let mut sregs = vcpu.get_sregs().unwrap();

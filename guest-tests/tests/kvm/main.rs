@@ -11,6 +11,7 @@ mod harness;
 mod guest;
 mod machine;
 
+mod bursts;
 mod debugging;
 mod emulator;
 mod hostile;

@@ -23,6 +23,8 @@ const BLOCK_WORDS: usize = BLOCK_OPS * MAX_INSTRUCTION_LEN / 8 + 2;
 const OPS: usize = 8192;
 const WORDS: usize = 8192;
 const BLOCKS: usize = 2048;
+/// The most blocks that one run decodes. Later runs get further.
+const NEW_BLOCKS: usize = 512;
 const SLOTS: usize = 8192;
 /// The slots in which a block may be found.
 const PROBES: usize = 4;
@@ -79,6 +81,8 @@ struct Block {
 pub(super) struct Blocks {
     compiler: Compiler,
     epoch: u64,
+    /// How many more blocks this run may decode.
+    allowance: usize,
     blocks: Vec<Block>,
     words: Vec<u64>,
     ops: Vec<Plain>,
@@ -91,6 +95,7 @@ impl Blocks {
         Self {
             compiler: Compiler::new(),
             epoch: 0,
+            allowance: 0,
             blocks: Vec::with_capacity(BLOCKS),
             words: Vec::with_capacity(WORDS),
             ops: Vec::with_capacity(OPS),
@@ -99,7 +104,7 @@ impl Blocks {
     }
 
     pub(super) fn start(&mut self) {
-        self.epoch += 1;
+        (self.epoch, self.allowance) = (self.epoch + 1, NEW_BLOCKS);
     }
 
     /// The code that is at `pc` now.
@@ -130,6 +135,7 @@ impl Blocks {
     #[cold]
     #[inline(never)]
     fn add<M: GuestMemory>(&mut self, pc: u64, ram: &mut Ram<M>) -> Option<usize> {
+        self.allowance = self.allowance.checked_sub(1)?;
         if self.blocks.len() == BLOCKS
             || self.ops.len() + BLOCK_OPS > OPS
             || self.words.len() + BLOCK_WORDS > WORDS

@@ -182,6 +182,20 @@ fn every_run_ends() {
 }
 
 #[test]
+fn a_run_decodes_only_so_much() {
+    // Each jump to the next instruction ends a block.
+    let mut vcpu = vcpu(&[&[0xeb, 0].repeat(1000)], MARKED);
+    let mut executor = Executor::new();
+    for expected in [512, 1000] {
+        vcpu.cpu.rip = START;
+        assert_eq!(
+            executor.run(&mut vcpu.cpu, &vcpu.memory, &mut Refuser),
+            expected
+        );
+    }
+}
+
+#[test]
 fn more_code_than_it_remembers_still_runs() {
     let (mut vcpu, mut executor) = (vcpu(&[], MARKED), Executor::new());
     for round in 0..5000u32 {
