@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Our standard streams. A reader that has stalled must not keep a machine from sending its files,
+//! Our standard streams, and files of results. A reader that has stalled must not keep a machine from sending its files,
 //! so once the time is up, what it does not take is dropped.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
@@ -30,6 +35,20 @@ pub fn give_up_after(limit: Duration) {
 pub fn dropped_after() -> Option<Duration> {
     let stalled = STALLED.iter().any(|flag| flag.load(Ordering::Relaxed));
     LIMIT.get().filter(|_| stalled).map(|(_, limit)| *limit)
+}
+
+/// Creates a file that the user named for a result. Opening a FIFO waits for its reader.
+pub fn create(path: &Path) -> Result<File> {
+    let (sender, opened) = mpsc::channel();
+    let owned = path.to_owned();
+    thread::spawn(move || sender.send(File::create(owned)));
+    let unread = |_| {
+        Err(io::Error::other(
+            "it does not open, as with a FIFO that nothing reads",
+        ))
+    };
+    let file = opened.recv_timeout(STALL).unwrap_or_else(unread);
+    file.with_context(|| format!("cannot write to {}", path.display()))
 }
 
 /// Prints one of our own messages, whatever the log's level.

@@ -2,7 +2,7 @@
 
 //! `vm-pmu selftest`: boots the guest test image here.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,8 +18,10 @@ use super::image::initramfs;
 use super::values::{cpus, parse_timeout};
 use crate::assets::Assets;
 use crate::emulated::Rerun;
+use crate::exit::{self, CannotWrite};
+use crate::host;
 use crate::image::{MIB, kernel_args, least_memory};
-use crate::output::Output;
+use crate::output::{self, Output};
 use crate::protocol::timeout::Timeout;
 use crate::protocol::{Encoder, Kind, Receiver, Sink, Stream};
 use crate::selftest::guest::case_name;
@@ -27,7 +29,6 @@ use crate::selftest::required;
 use crate::selftest::settings::Settings;
 use crate::selftest::tap::Results;
 use crate::vmm::{self, PmuOptions};
-use crate::{exit, host};
 
 /// The most TAP that a guest may send.
 const MAX_OUTPUT: usize = 1 << 20;
@@ -87,11 +88,7 @@ impl Sink for Transcript {
 
 /// `vm-pmu selftest`.
 pub fn selftest(args: SelftestArgs) -> Result<u8> {
-    let cannot_write = |path: &PathBuf| format!("cannot write to {}", path.display());
-    let junit = args.junit.clone();
-    if let Some(path) = &junit {
-        File::create(path).with_context(|| cannot_write(path))?;
-    }
+    let junit = args.junit.as_deref().map(output::create).transpose()?;
     let mut transcript = Transcript {
         receiver: Receiver::standard(None, None)?,
         tap: Vec::new(),
@@ -102,9 +99,10 @@ pub fn selftest(args: SelftestArgs) -> Result<u8> {
     if let Err(error) = &ran {
         results.abort(format!("{error:#}"));
     }
-    if let Some(path) = &junit {
-        let written = File::create(path).and_then(|file| results.write_junit(file));
-        written.with_context(|| cannot_write(path))?;
+    if let Some(file) = junit {
+        results
+            .write_junit(file)
+            .context(CannotWrite("--junit".into()))?;
     }
     ran?;
     let [passed, skipped, failed] = results.totals();

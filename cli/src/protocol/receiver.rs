@@ -28,17 +28,14 @@ pub struct Receiver {
 impl Receiver {
     /// Creates the destinations, so that a bad one is refused before anything boots.
     pub fn standard(out: Option<&Path>, stats: Option<&Path>) -> Result<Self> {
-        let cannot_write = |path: &Path| format!("cannot write to {}", path.display());
         let out = out.map(|dir| {
             fs::create_dir_all(dir)
                 .and_then(|()| Ok((dir.to_owned(), tempfile::tempfile_in(dir)?)))
-                .with_context(|| cannot_write(dir))
+                .with_context(|| format!("cannot write to {}", dir.display()))
         });
-        let out = out.transpose()?;
-        let stats = stats.map(|path| File::create(path).with_context(|| cannot_write(path)));
         Ok(Self {
-            out,
-            stats: stats.transpose()?,
+            out: out.transpose()?,
+            stats: stats.map(output::create).transpose()?,
             status: None,
             hints: Hints::default(),
         })

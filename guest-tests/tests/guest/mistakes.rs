@@ -73,6 +73,7 @@ fn an_input_that_would_block_or_never_end_is_refused_before_any_boot() {
         refusal(&[(option, &fifo)], &["/fifo", as_fifo]);
         refusal(&[(option, &huge)], &["/huge", as_huge]);
     }
+    refusal(&[("--stats", &fifo)], &["/fifo", "nothing reads"]);
     refusal(&[("--kernel", &half)], &["/half", "neither a bzImage"]);
     refusal(&[("--copy", &half), ("--copy", &other)], &["exceed 2G"]);
     fs::remove_dir_all(dir).unwrap();
