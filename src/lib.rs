@@ -66,6 +66,7 @@
 //! | `tracer` | yes | Precise samples, branch records and [`Counters::Exact`] |
 //! | `host-records` | yes | [`Config::host_records`], and `tracer` |
 //! | `replay` | yes | [`Config::replay`], and `tracer` |
+//! | `translator` | yes | [`TranslatorMemory`], and `tracer` |
 //! | `serde` | no | Serialization of saved state and statistics |
 //!
 //! With none of them a guest still counts, and samples by interrupt.
@@ -75,7 +76,7 @@
 
 // Features cut at modules, which leaves a few shared items unused. The full build finds dead code.
 #![cfg_attr(
-    not(all(feature = "host-records", feature = "replay")),
+    not(all(feature = "host-records", feature = "replay", feature = "translator")),
     allow(dead_code, unused_imports)
 )]
 
@@ -100,6 +101,15 @@ mod trace {
     mod watch;
     pub(crate) use watch::Watch;
 }
+#[cfg(feature = "translator")]
+mod translate;
+#[cfg(all(feature = "tracer", not(feature = "translator")))]
+mod translate {
+    mod absent;
+    mod outcome;
+    pub(crate) use absent::Translator;
+    pub(crate) use outcome::{Left, MOST_EVENTS, Start};
+}
 mod warnings;
 
 pub use counting::hardware::{EventPolicy, EventPolicyError};
@@ -113,4 +123,6 @@ pub use stats::{Exits, Faults, Stats, StatsHandle};
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub use testing::fuzz;
+#[cfg(feature = "translator")]
+pub use translate::TranslatorMemory;
 pub use {kvm_bindings, kvm_ioctls, vm_memory};

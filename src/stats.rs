@@ -101,6 +101,8 @@ totals! {
         records_withheld: u64,
         /// Instructions that the tracer followed.
         instructions_traced: u64,
+        /// Instructions that ran in the translator's copies.
+        instructions_in_copies: u64,
         /// Times that the tracer looked ahead, and sent the vCPU to the end of its forecast.
         forecasts: u64,
         /// Forecasts that the vCPU's registers or memory did not bear out.

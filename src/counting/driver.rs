@@ -6,8 +6,8 @@ use std::io;
 use std::time::Instant;
 
 use crate::device::{Device, Program, Source};
-use crate::guest::Vcpu;
-use crate::sample::CounterId;
+use crate::guest::{Cpu, Detour, Vcpu};
+use crate::sample::{CounterId, Registers};
 use crate::sampling::Stop;
 use crate::stats::Stats;
 use crate::trace::Watch;
@@ -31,6 +31,17 @@ pub(crate) trait Driver: Send {
 
     /// New breakpoints, chosen for the vCPU's present state.
     fn take_watch(&mut self) -> Option<Watch> {
+        None
+    }
+
+    /// Other code for the vCPU to run, from its present state on.
+    fn take_detour(&mut self) -> Option<Detour> {
+        None
+    }
+
+    /// Ends that detour, on which the vCPU has stopped as `cpu`. Returns the instruction pointer and
+    /// the registers with which it goes on, unless its state has been replaced.
+    fn end_detour(&mut self, _cpu: &Cpu) -> Option<(u64, Registers)> {
         None
     }
 

@@ -37,6 +37,18 @@ impl Cpu {
     }
 }
 
+/// Other code for a vCPU in ring 3 to run, and the tables on which it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Detour {
+    pub(crate) rip: u64,
+    pub(crate) cr3: u64,
+    pub(crate) idt: Table,
+    pub(crate) gdt: Table,
+    pub(crate) tss: Table,
+    /// Where every exception leads.
+    pub(crate) handler: u64,
+}
+
 /// A stopped vCPU. Only `cpu` and `physical` are free of system calls.
 pub(crate) trait Vcpu {
     fn cpu(&self) -> &Cpu;

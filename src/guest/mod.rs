@@ -12,7 +12,7 @@ mod tables;
 mod trap;
 
 pub(crate) use breakpoint::{Breakpoint, Breakpoints, DEBUG_REGISTERS};
-pub(crate) use cpu::{Cpu, Table, Vcpu};
+pub(crate) use cpu::{Cpu, Detour, Table, Vcpu};
 pub(crate) use frames::PageFrame;
 pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};
 pub(crate) use tables::{Descriptor, Frame, Gate};

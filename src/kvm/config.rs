@@ -19,7 +19,8 @@ pub enum Counters {
     /// The guest's CPU time, as cycles at the TSC's rate.
     Clock,
     /// The instructions, branches, loads and stores of ring 3, the same on every run and host. A
-    /// cycle is an instruction. It is slow, and meant for tests.
+    /// cycle is an instruction. It is slow, unless the guest only counts and `Config::translator`
+    /// is set.
     Exact,
 }
 
@@ -95,6 +96,9 @@ pub struct Config {
     /// Its stores go through the memory given to [`VmPmu::create_vcpu`](crate::VmPmu::create_vcpu).
     /// Like a device's, they show in that memory's dirty bitmap, and not in KVM's log.
     pub bursts: bool,
+    /// Lets [`Counters::Exact`] count at close to native speed, in a copy of the guest's programs.
+    #[cfg(feature = "translator")]
+    pub translator: Option<crate::translate::TranslatorMemory>,
 }
 
 impl Default for Config {
@@ -112,6 +116,8 @@ impl Default for Config {
             hold_rdpmc_trap: false,
             look_ahead: true,
             bursts: true,
+            #[cfg(feature = "translator")]
+            translator: None,
         }
     }
 }

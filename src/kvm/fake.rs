@@ -147,6 +147,7 @@ impl Port for FakePort {
                 *pending |= u8::from(raises);
                 self.guest_debug = *setup;
             }
+            Change::Events(events) => self.real.events = *events,
             Change::Nmi => self.nmis += 1,
             Change::Msi(message) => self.messages.push(*message),
             Change::FetchRegisters => self.copy = self.real,

@@ -110,6 +110,7 @@ impl Port for Ioctls<'_> {
             Change::Sregs(sregs) => self.vcpu.set_sregs(sregs)?,
             Change::DebugRegs(registers) => self.vcpu.set_debug_regs(registers)?,
             Change::GuestDebug(setup) => self.vcpu.set_guest_debug(setup)?,
+            Change::Events(events) => self.vcpu.set_vcpu_events(events)?,
             Change::Nmi => self.vcpu.nmi()?,
             Change::FetchRegisters => {
                 self.registers().regs = self.vcpu.get_regs()?;

@@ -9,6 +9,7 @@ mod confidential;
 mod config;
 mod cpuid;
 mod debug;
+mod detour;
 mod doorbell;
 mod error;
 #[cfg(any(test, fuzzing))]

@@ -26,6 +26,7 @@ pub(super) enum Change<'a> {
     /// Writes the guest's own debug registers.
     DebugRegs(&'a kvm_debugregs),
     GuestDebug(&'a kvm_guest_debug),
+    Events(&'a kvm_vcpu_events),
     Nmi,
     Msi(&'a kvm_msi),
     /// Copies the registers into the run structure.

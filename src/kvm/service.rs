@@ -5,7 +5,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvm_bindings::kvm_sregs;
+
 use super::debug::{DR6_BS, Debug};
+use super::detour;
 use super::error::{Action, Error};
 use super::pmi;
 use super::port::{Change, Port};
@@ -27,6 +30,8 @@ use crate::trace::Watch;
 /// went astray, and the end of that use.
 const LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const LOOK_SLACK: Duration = Duration::from_millis(5);
+/// About how long a vCPU runs the translator's copy before its interrupts are let in.
+const DETOUR_TIME: Duration = Duration::from_millis(10);
 const INT1: u8 = 0xf1;
 
 /// An exit to serve.
@@ -47,6 +52,10 @@ pub(super) struct Core {
     pub(super) trap: Trap,
     /// The access that the last exit has served, if nothing has to reach the guest after it.
     pub(super) served: Option<PmuAccess>,
+    /// The vCPU's own system registers, while it is on a detour.
+    own_sregs: Option<kvm_sregs>,
+    /// The driver that knows the way back from that, if another has taken its place.
+    former: Option<Box<dyn Driver>>,
     alarm: Option<Timer>,
     alarm_at: Option<Instant>,
     looked: Instant,
@@ -65,6 +74,8 @@ impl Core {
             debug: Debug::new(shared.warnings.clone()),
             trap: Trap::new(shared.config.hold_rdpmc_trap, !shared.has_debug_store()),
             served: None,
+            own_sregs: None,
+            former: None,
             alarm: None,
             alarm_at: None,
             looked: now,
@@ -82,7 +93,10 @@ impl Core {
         self.stats();
         let state = self.device.state(self.driver.source());
         self.device = Device::from_state(self.shared.profile, &state, driver.source())?;
-        self.driver = driver;
+        let former = std::mem::replace(&mut self.driver, driver);
+        if self.own_sregs.is_some() {
+            self.former.get_or_insert(former);
+        }
         self.debug.watch = Watch::default();
         Ok(())
     }
@@ -124,10 +138,10 @@ impl Core {
             return Ok(());
         }
         let now = Instant::now();
-        let wanted = self
-            .trap
-            .is_armed()
-            .then(|| self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL);
+        let wanted = self.trap.is_armed().then(|| match self.own_sregs {
+            Some(_) => now + DETOUR_TIME,
+            None => self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL,
+        });
         let close = (self.alarm_at.zip(wanted)).is_some_and(|(at, wanted)| {
             // An early alarm can wait for a later exit to move it.
             (now + LOOK_SLACK..wanted).contains(&at)
@@ -151,6 +165,7 @@ impl Core {
     ) -> Result<(), Error> {
         let mut owed = None;
         self.served = None;
+        self.end_detour(matches!(work, Work::Debug(_)), port, memory)?;
         if !port.is_elsewhere() {
             let view = View::new(port, memory);
             let thorough = matches!(work, Work::Look(_));
@@ -188,6 +203,24 @@ impl Core {
         Ok(())
     }
 
+    /// Brings the vCPU back from the translator's copy, if it is there.
+    fn end_detour(
+        &mut self,
+        arrived: bool,
+        port: &mut dyn Port,
+        memory: &dyn Physical,
+    ) -> Result<(), Error> {
+        let Some(own) = self.own_sregs.take() else {
+            return Ok(());
+        };
+        let (mut cpu, mut former) = (*View::new(port, memory).cpu(), self.former.take());
+        let Some(state) = former.as_mut().unwrap_or(&mut self.driver).end_detour(&cpu) else {
+            return Ok(());
+        };
+        (cpu.rip, cpu.registers) = state;
+        detour::end(own, &cpu, arrived, port)
+    }
+
     /// The vCPU has been carried through `traps` further accesses, since the exit's own.
     pub(super) fn after_burst(
         &mut self,
@@ -214,7 +247,11 @@ impl Core {
         let view = View::new(port, memory).sharing(&self.debug);
         let pc = view.cpu().pc();
         self.driver.stopped(why, self.now, &view, &mut self.device);
-        let watch = self.driver.take_watch();
+        let mut watch = self.driver.take_watch();
+        if let Some(detour) = self.driver.take_detour() {
+            let (own, end) = detour::start(&detour, port);
+            (self.own_sregs, watch) = (Some(own), Some(end));
+        }
         self.debug.watch = watch.unwrap_or(self.debug.watch);
         if self.debug.is_stepping() {
             // KVM steps only from where the vCPU stands when it is told to.

@@ -82,7 +82,15 @@ impl Shared {
             #[cfg(feature = "tracer")]
             Counters::Exact => {
                 let sampler = Sampler::new(records, limiter.only_frequencies());
-                Box::new(Exact::new(sampler, look_ahead, warnings))
+                let exact = Exact::new(sampler, look_ahead, warnings);
+                #[cfg(feature = "translator")]
+                let exact = exact.with_translator(
+                    self.config
+                        .translator
+                        .clone()
+                        .map(crate::translate::Translator::new),
+                );
+                Box::new(exact)
             }
         })
     }

@@ -54,6 +54,7 @@ const VCPU: &[Syscall] = &[
     call("futex", libc::SYS_futex),
     call("getrandom", libc::SYS_getrandom),
     call("gettid", libc::SYS_gettid),
+    call("madvise", libc::SYS_madvise),
     call("mmap", libc::SYS_mmap),
     call("munmap", libc::SYS_munmap),
     call("perf_event_open", libc::SYS_perf_event_open),
@@ -85,6 +86,7 @@ const VCPU: &[Syscall] = &[
     kvm::<kvm_msrs>("KVM_SET_MSRS", _IOC_WRITE, 0x89),
     kvm::<kvm_regs>("KVM_SET_REGS", _IOC_WRITE, 0x82),
     kvm::<kvm_sregs>("KVM_SET_SREGS", _IOC_WRITE, 0x84),
+    kvm::<kvm_vcpu_events>("KVM_SET_VCPU_EVENTS", _IOC_WRITE, 0xa0),
     kvm::<kvm_msi>("KVM_SIGNAL_MSI", _IOC_WRITE, 0xa5),
 ];
 

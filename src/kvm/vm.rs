@@ -82,6 +82,17 @@ impl VmPmu {
         self.shared
             .profile
             .patch_cpuid(&mut leaves, impose_identity);
+        #[cfg(feature = "translator")]
+        if self.shared.config.translator.is_some() {
+            // With this, a guest frees a page table without interrupting a vCPU that the host has
+            // preempted. One that runs a copy would go on using that table.
+            const KVM_FEATURES: u32 = 0x4000_0001;
+            const PARAVIRTUAL_TLB_FLUSH: u32 = 1 << 9;
+            let features = leaves
+                .iter_mut()
+                .filter(|leaf| leaf.function == KVM_FEATURES);
+            features.for_each(|leaf| leaf.eax &= !PARAVIRTUAL_TLB_FLUSH);
+        }
         *cpuid = cpuid_of(&leaves)?;
         Ok(())
     }

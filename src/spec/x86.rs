@@ -15,6 +15,7 @@ pub(crate) const CR4_SMAP: u64 = 1 << 21;
 pub(crate) const CR4_CET: u64 = 1 << 23;
 pub(crate) const CR4_PKS: u64 = 1 << 24;
 pub(crate) const CR4_LASS: u64 = 1 << 27;
+pub(crate) const EFER_SCE: u64 = 1 << 0;
 pub(crate) const EFER_LMA: u64 = 1 << 10;
 
 pub(crate) const RFLAGS_CF: u64 = 1 << 0;
@@ -26,6 +27,8 @@ pub(crate) const RFLAGS_TF: u64 = 1 << 8;
 pub(crate) const RFLAGS_IF: u64 = 1 << 9;
 pub(crate) const RFLAGS_DF: u64 = 1 << 10;
 pub(crate) const RFLAGS_OF: u64 = 1 << 11;
+pub(crate) const RFLAGS_STATUS: u64 =
+    RFLAGS_CF | RFLAGS_PF | RFLAGS_AF | RFLAGS_ZF | RFLAGS_SF | RFLAGS_OF;
 pub(crate) const RFLAGS_RF: u64 = 1 << 16;
 pub(crate) const RFLAGS_AC: u64 = 1 << 18;
 
@@ -52,7 +55,6 @@ pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
 pub(crate) const RAX: usize = 0;
 pub(crate) const RCX: usize = 1;
 pub(crate) const RDX: usize = 2;
-#[cfg(any(test, fuzzing))]
 pub(crate) const RBX: usize = 3;
 pub(crate) const RSP: usize = 4;
 pub(crate) const RBP: usize = 5;

@@ -5,6 +5,8 @@
 mod clock;
 mod cpu;
 mod mapping;
+#[cfg(feature = "translator")]
+mod pages;
 mod perf_event;
 pub(crate) mod record;
 mod ring;
@@ -12,6 +14,8 @@ mod timer;
 
 pub(crate) use clock::thread_time;
 pub(crate) use cpu::cpuid;
+#[cfg(feature = "translator")]
+pub(crate) use pages::{discard, keep_pages_small};
 pub(crate) use perf_event::PerfEvent;
 pub(crate) use ring::RingBuffer;
 pub(crate) use timer::{Kick, Timer};

@@ -25,6 +25,6 @@ mod watch;
 pub(crate) use interpret::fuzz;
 pub(crate) use interpret::{Executor, Served, Server};
 pub(crate) use predict::{decode, straight_line};
-pub(crate) use step::Step;
+pub(crate) use step::{Step, Touch};
 pub(crate) use tracer::{Plan, Resumed, Stuck, TRACE_TIMEOUT, Tracer};
 pub(crate) use watch::Watch;

@@ -42,6 +42,11 @@ pub fn ram(size: u64) -> Vec<Range<u64>> {
     ranges.into_iter().filter(|r| !r.is_empty()).collect()
 }
 
+/// Where the translator's memory lies: above that RAM.
+pub fn translator(ram_size: u64) -> u64 {
+    (DEVICE_HOLE.end + ram_size).next_multiple_of(1 << 30)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

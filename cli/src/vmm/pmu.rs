@@ -67,6 +67,9 @@ pub struct PmuOptions {
     /// Take an exit for each of the guest's accesses to its PMU
     #[arg(long)]
     pub no_bursts: bool,
+    /// Under exact, follow the guest's programs, and never run a copy of them
+    #[arg(long)]
+    pub no_translator: bool,
     /// Give the guest the samples of this perf.data in place of its own: in time order, once
     #[arg(long, value_name = "FILE")]
     pub replay: Option<PathBuf>,

@@ -22,7 +22,6 @@ const OWN_CALLS: &[c_long] = &[
     libc::SYS_write,
     // The allocator.
     libc::SYS_brk,
-    libc::SYS_madvise,
     libc::SYS_mprotect,
     libc::SYS_mremap,
     // The end of a thread, and of the process.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use vm_pmu::{Host, VmPmu};
+use vm_pmu::{Counters, Host, TranslatorMemory, VmPmu};
 
 use super::config::Config;
 use super::layout;
@@ -53,6 +53,14 @@ impl Vm {
         let mut pmu = config.pmu.config_on(&host, &cpuid);
         pmu.baseline = config.baseline.map(|pool| pool.features);
         pmu.max_counters = config.baseline.map(|pool| pool.general_counters);
+        if pmu.counters == Some(Counters::Exact) && !config.pmu.no_translator {
+            let address = layout::translator(config.memory);
+            let copies = TranslatorMemory::new(address, config.cpus.into())?;
+            let region = copies.region(memory.num_regions() as u32);
+            // SAFETY: The region lies above the others, and the PMU keeps it for as long as a vCPU runs.
+            unsafe { fd.set_user_memory_region(region) }.context("cannot give the VM memory")?;
+            pmu.translator = Some(copies);
+        }
         let pmu = VmPmu::new(&host, &fd, &cpuid, &pmu)?;
         pmu.install_msr_filter(&fd)?;
         Ok(Self {

@@ -52,9 +52,10 @@ static CLOCK: Suite = Suite::new("cost-clock", |plan| {
 
 static EXACT: Suite = Suite::new("cost-exact", |plan| {
     let script = measure_programs("perf stat -e instructions:u --", Some(EXACT_BYTES));
-    (0..ROUNDS).fold(guest(plan, "exact"), |plan, round| {
-        plan.case(format!("count-{round}"), &script)
-    })
+    (0..ROUNDS).fold(
+        guest(plan, "exact").options(["--no-translator"]),
+        |plan, round| plan.case(format!("count-{round}"), &script),
+    )
 });
 
 fn totals(plan: Plan) -> Plan {
@@ -100,11 +101,11 @@ fn rate([run]: [&Measurement; 1]) -> f64 {
 pub fn exact(table: &mut Table) {
     let per_exit = |[run]: [&Measurement; 1]| run.ratio(&["instructions_traced"], ALL_EXITS);
     table.row(
-        "`exact`: instructions for each exit",
+        "The tracer under `exact`: instructions for each exit",
         &cells(&EXACT, ["count"], per_exit),
     );
     table.row(
-        "`exact`: forecasts rejected, %",
+        "The tracer under `exact`: forecasts rejected, %",
         &cells(&EXACT, ["count"], rejected),
     );
 }

@@ -17,6 +17,7 @@ const SAMPLES: &[&str] = &["samples"];
 
 fn guest(plan: Plan, counters: &str) -> Plan {
     plan.options(["--counters", counters, "--cpus", "1", "--copy", TEXTS])
+        .options(["--no-translator"])
         .workloads(["measure", "mixed", "skew", "unswitched"])
 }
 
@@ -89,7 +90,7 @@ static RACING: Suite = Suite::new("cheap-racing", |plan| {
     let script = "head -c 4096 /dev/zero >shared
         taskset 1 race writer 0<>shared &
         taskset 2 perf stat -x ';' -e instructions:u race 0<>shared";
-    plan.options(["--counters", "exact", "--cpus", "2"])
+    plan.options(["--counters", "exact", "--cpus", "2", "--no-translator"])
         .workloads(["race"])
         .case("race", script)
 });

@@ -27,4 +27,5 @@ mod records;
 mod replay;
 mod selftest;
 mod system_wide;
+mod translator;
 mod undisturbed;

@@ -4,7 +4,7 @@
 
 use vm_pmu_guest_tests::{Plan, Suite};
 
-use crate::{bolt, branches, counts, precise};
+use crate::{bolt, branches, counts, precise, translator};
 
 /// `perf record` without the build IDs and BPF records, which take seconds under emulation.
 pub const RECORD: &str = "perf record -B -N --no-bpf-event";
@@ -42,11 +42,17 @@ pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
 });
 
 pub static SPR_EXACT_ONCE: Suite = Suite::new("spr-exact-once", |plan| {
-    guest(plan, "spr", "exact", &[counts::once_on_intel]).options(["--cpus", "2"])
+    guest(
+        plan,
+        "spr",
+        "exact",
+        &[counts::once_on_intel, translator::cases],
+    )
+    .options(["--cpus", "2"])
 });
 
 pub static SPR_EXACT_ONE_CPU: Suite = Suite::new("spr-exact-one-cpu", |plan| {
-    guest(plan, "spr", "exact", &[counts::on_intel])
+    guest(plan, "spr", "exact", &[counts::on_intel]).options(["--no-translator"])
 });
 
 pub static SPR_EXACT_TWO_CPUS: Suite = Suite::new("spr-exact-two-cpus", |plan| {

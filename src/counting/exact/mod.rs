@@ -5,6 +5,8 @@
 //! The vCPU runs ring 3 with interrupts blocked, from one breakpoint to the next, so whatever it
 //! retires has been seen. Interrupts come in only while it is parked on a breakpoint at its own next
 //! instruction. The kernel runs freely, up to a breakpoint on its way back.
+//!
+//! While no overflow is near, the vCPU runs the translator's copy between two such stops instead.
 
 #[cfg(test)]
 mod tests;
@@ -14,12 +16,13 @@ use std::time::{Duration, Instant};
 use super::driver::Driver;
 use super::unmeasured::EventWarnings;
 use crate::device::{Backing, Device, Feature, Program, Source};
-use crate::guest::Vcpu;
-use crate::sample::{CounterId, CounterSet, Ring};
+use crate::guest::{Cpu, Detour, Vcpu};
+use crate::sample::{BranchKind, CounterId, CounterSet, Registers, Ring};
 use crate::sampling::{Retired, Sampler, Stop, Stopped};
 use crate::spec::event::EventKind;
 use crate::stats::Stats;
 use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch};
+use crate::translate::{Left, MOST_EVENTS, Start, Translator};
 
 /// How long the guest's interrupts wait for the next chance to come in.
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
@@ -73,9 +76,15 @@ impl Totals {
         overflows
     }
 
-    fn is_near_overflow(&self) -> bool {
+    /// Whether a counter overflows within this many events.
+    fn overflows_within(&self, events: u64) -> bool {
         let mut running = self.running.iter().map(CounterId::index);
-        running.any(|index| self.targets[index].saturating_sub(self.totals[index]) <= NEAR_OVERFLOW)
+        running.any(|index| self.targets[index].saturating_sub(self.totals[index]) <= events)
+    }
+
+    fn running_kinds(&self) -> impl Iterator<Item = (usize, EventKind)> + use<> {
+        let (kinds, running) = (self.kinds, self.running.iter().map(CounterId::index));
+        running.filter_map(move |index| Some((index, kinds[index]?)))
     }
 }
 
@@ -147,6 +156,11 @@ pub(crate) struct Exact {
     counts: Counts,
     sampler: Sampler,
     tracer: Tracer,
+    translator: Option<Translator>,
+    /// The way into the copy, until the adapter takes it.
+    detour: Option<Detour>,
+    /// How the vCPU has come out of the copy, until that stop is served.
+    left: Option<Left>,
     /// When interrupts were last open, and the stops since.
     opened: Instant,
     stops: u32,
@@ -167,12 +181,19 @@ impl Exact {
             },
             sampler,
             tracer: Tracer::new(look_ahead),
+            translator: None,
+            detour: None,
+            left: None,
             opened: now,
             stops: 0,
             sent: None,
             reprieved: false,
             stats: Stats::default(),
         }
+    }
+
+    pub(crate) fn with_translator(self, translator: Option<Translator>) -> Self {
+        Self { translator, ..self }
     }
 
     fn lose(&mut self, device: &mut Device) {
@@ -216,6 +237,17 @@ impl Exact {
                 device.record_branch(&branch, &mut self.counts);
             }
         }
+        let entered_kernel = sighting
+            .steps
+            .last()
+            .is_some_and(|step| step.kind == Some(BranchKind::Far));
+        if let Some(translator) = self
+            .translator
+            .as_mut()
+            .filter(|_| entered_kernel || sighting.lost)
+        {
+            translator.distrust();
+        }
         if sighting.lost {
             self.lose(device);
         }
@@ -236,10 +268,32 @@ impl Exact {
 
     fn proceed(&mut self, park: bool, vcpu: &dyn Vcpu, device: &mut Device) -> Result<(), Stuck> {
         let mut rehearsal = self.counts.totals;
+        // The copy takes no samples, and records no branches.
+        let only_counts =
+            !rehearsal.overflows_within(MOST_EVENTS) && device.branch_filter().is_none();
+        let start = match &mut self.translator {
+            Some(translator) if only_counts && !park && vcpu.cpu().ring == Ring::User => {
+                translator.start(vcpu, rehearsal.running_kinds().map(|(_, kind)| kind))
+            }
+            Some(translator) => {
+                translator.open_interrupts();
+                if only_counts {
+                    Start::AfterOneStep
+                } else {
+                    Start::Never
+                }
+            }
+            None => Start::Never,
+        };
+        if let Start::Copy(detour) = start {
+            self.tracer.stop();
+            self.detour = Some(detour);
+            return Ok(());
+        }
         let plan = Plan {
             kernel: false,
             interruptible: park,
-            is_last: &mut |step| rehearsal.retire(step),
+            is_last: &mut |step| rehearsal.retire(step) || matches!(start, Start::AfterOneStep),
         };
         let resumed = self.tracer.proceed(vcpu, plan)?;
         let gap = device.branch_filter().is_some_and(|filter| match resumed {
@@ -267,7 +321,19 @@ impl Driver for Exact {
     }
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
-        let was_running = self.tracer.is_running();
+        let left = self.left.take();
+        if left.is_some_and(|left| left.strayed) {
+            self.stats.traces_lost += 1;
+            self.lose(device);
+        }
+        if let Some(translator) = self
+            .translator
+            .as_mut()
+            .filter(|_| matches!(why, Stop::Msr | Stop::Pause))
+        {
+            translator.distrust();
+        }
+        let was_running = self.tracer.is_running() || left.is_some();
         let active = !self.counts.totals.running.is_empty();
         let source = &mut self.counts;
         self.sampler.observe(&mut Stopped {
@@ -278,7 +344,7 @@ impl Driver for Exact {
             source,
         });
         let uneventful = match why {
-            Stop::Kick => !was_running || self.may_run_on(now, vcpu),
+            Stop::Kick => left.is_none() && (!was_running || self.may_run_on(now, vcpu)),
             Stop::Msr => self.tracer.is_waiting_for_return(),
             _ => false,
         };
@@ -299,8 +365,8 @@ impl Driver for Exact {
             Stop::Msr | Stop::GuestTrap => self.tracer.wait_for_return(vcpu),
             _ => {
                 let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
-                let can_wait =
-                    self.stops <= 2 * NEAR_OVERFLOW as u32 && self.counts.totals.is_near_overflow();
+                let can_wait = self.stops <= 2 * NEAR_OVERFLOW as u32
+                    && self.counts.totals.overflows_within(NEAR_OVERFLOW);
                 let interrupt_waits = served || overdue && !can_wait;
                 let user = vcpu.cpu().ring == Ring::User;
                 self.proceed(
@@ -330,6 +396,21 @@ impl Driver for Exact {
 
     fn take_watch(&mut self) -> Option<Watch> {
         self.tracer.take_watch()
+    }
+
+    fn take_detour(&mut self) -> Option<Detour> {
+        self.detour.take()
+    }
+
+    fn end_detour(&mut self, cpu: &Cpu) -> Option<(u64, Registers)> {
+        let translator = self.translator.as_mut()?;
+        let left = *self.left.insert(translator.leave(cpu)?);
+        let totals = &mut self.counts.totals;
+        for (index, kind) in totals.running_kinds() {
+            totals.totals[index] += translator.counted(kind);
+        }
+        self.stats.instructions_in_copies += translator.counted(EventKind::Instructions);
+        Some((left.rip, left.registers))
     }
 
     fn take_stats(&mut self) -> Stats {

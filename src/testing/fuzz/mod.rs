@@ -22,6 +22,9 @@ pub use crate::sampling::records::fuzz::{recording, ring};
 #[cfg(feature = "tracer")]
 pub use crate::trace::fuzz::{bursts, interpreter};
 
+#[cfg(feature = "translator")]
+pub use crate::translate::fuzz::translator;
+
 #[cfg(test)]
 mod tests {
     use std::panic::{RefUnwindSafe, catch_unwind};
@@ -74,6 +77,13 @@ mod tests {
     fn a_burst_does_what_the_interpreter_forecasts() {
         let steps = seeded(300, 8000, bursts);
         assert!(steps > 30_000, "{steps} steps");
+    }
+
+    #[cfg(feature = "translator")]
+    #[test]
+    fn a_copy_does_and_counts_what_its_program_does_wherever_it_stops() {
+        let compared = seeded(300, 1500, translator);
+        assert!(compared > 30_000, "{compared} instructions");
     }
 
     #[cfg(feature = "tracer")]

@@ -5,8 +5,7 @@
 
 use crate::spec::x86::{RFLAGS_AF, RFLAGS_CF, RFLAGS_OF, RFLAGS_PF, RFLAGS_SF, RFLAGS_ZF};
 
-pub(super) const STATUS: u64 =
-    RFLAGS_CF | RFLAGS_PF | RFLAGS_AF | RFLAGS_ZF | RFLAGS_SF | RFLAGS_OF;
+pub(super) use crate::spec::x86::RFLAGS_STATUS as STATUS;
 
 /// What an instruction does to the flags.
 #[derive(Clone, Copy, Debug)]

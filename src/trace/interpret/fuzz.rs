@@ -88,6 +88,25 @@ impl Processor {
         Self(Interpreter::new())
     }
 
+    /// Runs one instruction, with its stores. `None` if the interpreter does not.
+    pub(crate) fn commit(&mut self, vcpu: &mut FakeVcpu) -> Option<Step> {
+        let (interpreter, memory) = (&mut self.0, vcpu.linear());
+        interpreter.start(&vcpu.cpu);
+        let step = interpreter.step(&memory)?;
+        for address in interpreter.touched[1]
+            .clone()
+            .filter(|_| step.store != Touch::None)
+        {
+            let byte = &mut [0];
+            (interpreter.overlay)
+                .read(&memory, address, byte, Access::Read)
+                .ok()?;
+            memory.write(address, byte).ok()?;
+        }
+        interpreter.update(&mut vcpu.cpu);
+        Some(step)
+    }
+
     /// Runs `vcpu` for at most `steps`, and returns whether `watch` stopped it.
     pub(crate) fn run(&mut self, vcpu: &mut FakeVcpu, watch: &Watch, steps: u64) -> bool {
         let interpreter = &mut self.0;

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Where a copy's parts lie, and the system tables on which the vCPU runs it.
+//!
+//! The vCPU sees the program's own lower half of the address space, and in the upper half only this.
+//! Every exception leads to one address, on which there is a breakpoint.
+
+use zerocopy::IntoBytes;
+
+use super::memory::{LARGE_PAGE, Part, SPACE_SIZE};
+use crate::guest::{Detour, Paging, Physical, Table};
+use crate::spec::x86::{
+    CR4_LA57, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_DIRTY, PTE_LARGE, PTE_PRESENT, PTE_USER,
+    PTE_WRITABLE,
+};
+
+/// The linear address of offset 0. Any instruction reaches the top 2 GiB without a register.
+pub(super) const BASE: u64 = 0xffff_ffff_c000_0000;
+
+const PAGE: u32 = PAGE_SIZE as u32;
+
+// The page tables, which are not mapped themselves.
+const ROOT: u32 = 0;
+const FOURTH_LEVEL: u32 = PAGE;
+const THIRD_LEVEL: u32 = 2 * PAGE;
+const SECOND_LEVEL: u32 = 3 * PAGE;
+const FIRST_LEVEL: u32 = 4 * PAGE;
+
+// Ring 0's pages.
+const IDT: u32 = 5 * PAGE;
+const GDT: u32 = IDT + 0x400;
+const TSS: u32 = IDT + 0x800;
+pub(super) const HANDLER: u32 = 6 * PAGE;
+const STACK: u32 = 7 * PAGE;
+/// What an exception pushes, without its error code.
+pub(super) const FRAME: u32 = STACK + PAGE - 40;
+
+// Ring 3's pages. It can write only to the first.
+/// A quadword for each general register, while the copy borrows that.
+pub(super) const SAVED: u32 = 8 * PAGE;
+/// A quadword for each total.
+pub(super) const TOTALS: u32 = SAVED + 16 * 8;
+/// For the low 16 bits of an indirect branch's target, a doubleword: an offset from [`CODE`].
+pub(super) const TARGETS: u32 = 64 * PAGE;
+pub(super) const CODE: u32 = LARGE_PAGE as u32;
+
+const EXCEPTIONS: usize = 32;
+const KERNEL_CODE_SELECTOR: u64 = 8;
+const KERNEL_CODE: u64 = 0x00af_9b00_0000_ffff;
+const TSS_LIMIT: u32 = 103;
+const TSS_FIRST_STACK: u32 = 36;
+const TSS_PORT_MAP: u32 = 102;
+
+const MAPPED: u64 = PTE_PRESENT | PTE_ACCESSED;
+const LINK: u64 = MAPPED | PTE_WRITABLE | PTE_USER;
+
+pub(super) const fn linear(offset: u32) -> u64 {
+    BASE + offset as u64
+}
+
+/// Writes all that never changes into a `part` that is zero.
+pub(super) fn build(part: Part) {
+    let point = |table: u32, index: u32, target: u32, flags: u64| {
+        part.write(
+            table + 8 * index,
+            ((part.address + u64::from(target)) | flags).as_bytes(),
+        );
+    };
+    point(FOURTH_LEVEL, 511, THIRD_LEVEL, LINK);
+    point(THIRD_LEVEL, 511, SECOND_LEVEL, LINK);
+    point(SECOND_LEVEL, 0, FIRST_LEVEL, LINK);
+    for offset in (CODE..SPACE_SIZE as u32).step_by(LARGE_PAGE as usize) {
+        point(
+            SECOND_LEVEL,
+            offset / CODE,
+            offset,
+            MAPPED | PTE_USER | PTE_LARGE,
+        );
+    }
+    let written = PTE_WRITABLE | PTE_DIRTY;
+    let targets = (TARGETS..TARGETS + (4 << 16)).step_by(PAGE as usize);
+    let pages = [
+        (IDT, 0),
+        (HANDLER, 0),
+        (STACK, written),
+        (SAVED, PTE_USER | written),
+    ];
+    for (offset, flags) in targets.map(|offset| (offset, PTE_USER)).chain(pages) {
+        point(FIRST_LEVEL, offset / PAGE, offset, MAPPED | flags);
+    }
+
+    // An interrupt gate that switches to the TSS's first stack, even from ring 0.
+    let handler = linear(HANDLER);
+    let low = handler >> 16 << 48 | 0x8e01 << 32 | KERNEL_CODE_SELECTOR << 16 | handler & 0xffff;
+    part.write(IDT, [[low, handler >> 32]; EXCEPTIONS].as_bytes());
+    part.write(GDT + KERNEL_CODE_SELECTOR as u32, KERNEL_CODE.as_bytes());
+    part.write(TSS + TSS_FIRST_STACK, linear(STACK + PAGE).as_bytes());
+    // The map of ports that ring 3 may use lies past the limit, so there is none.
+    part.write(TSS + TSS_PORT_MAP, u16::MAX.as_bytes());
+    // 1: jmp 1b
+    part.write(HANDLER, &[0xeb, 0xfe]);
+}
+
+/// Repeats the lower half of the guest's top-level page table, and returns the way to `offset`.
+pub(super) fn detour(
+    part: Part,
+    offset: u32,
+    paging: Paging,
+    guest: &dyn Physical,
+) -> Option<Detour> {
+    let mut lower_half = [0; PAGE as usize / 2];
+    guest.read(paging.cr3 & PTE_ADDRESS, &mut lower_half).ok()?;
+    part.write(ROOT, &lower_half);
+    let next = match paging.cr4 & CR4_LA57 {
+        0 => THIRD_LEVEL,
+        _ => FOURTH_LEVEL,
+    };
+    part.write(
+        ROOT + 8 * 511,
+        ((part.address + u64::from(next)) | LINK).as_bytes(),
+    );
+    let table = |offset, limit| Table {
+        base: linear(offset),
+        limit,
+    };
+    Some(Detour {
+        rip: linear(offset),
+        cr3: (part.address + u64::from(ROOT)) | (paging.cr3 % PAGE_SIZE),
+        idt: table(IDT, 16 * EXCEPTIONS as u32 - 1),
+        gdt: table(GDT, 15),
+        tss: table(TSS, TSS_LIMIT),
+        handler: linear(HANDLER),
+    })
+}
