@@ -191,13 +191,14 @@ fn samples_fall_on_every_thousandth_instruction() {
 on_guests!(a_program_sampled_at_a_frequency_advances, [SPR_EXACT], long: [ZEN4_EXACT]);
 
 fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
+    let instructions = execution("mixed", &["twice"]).len();
     for case in ["frequency", "frequency-plain"] {
         let recording = guest.passed(case).recording();
         assert_mixed_shares(&recording.samples(), 20.0);
         // The copies of a record share its time.
         let mut taken = recording.times();
         taken.dedup();
-        let spacing = execution("mixed", &["twice"]).len() / taken.len();
+        let spacing = instructions / taken.len();
         assert!(spacing >= 1000, "{case}: {spacing}");
     }
     let samples = guest.passed("then-fixed").recording().samples().len() as u64;

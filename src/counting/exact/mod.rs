@@ -31,6 +31,11 @@ const PARK_STOPS: u32 = 16;
 /// Interrupts also wait while an overflow is this near. The last rounds of a loop take an exit each,
 /// so ticks would gather there, and each lets Linux move the overflow by up to 128 events.
 const NEAR_OVERFLOW: u64 = 256;
+/// A PMI takes up the chance that interrupts get after a sample, so one in this many brings a second.
+/// With a frequency, Linux takes the period from the events since its last tick. A rare tick would
+/// make that leap, and the few samples after it would outweigh all others.
+const SAMPLES_PER_TICK: u32 = 4;
+
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
     use Feature::{
@@ -164,6 +169,8 @@ pub(crate) struct Exact {
     /// When interrupts were last open, and the stops since.
     opened: Instant,
     stops: u32,
+    /// The samples under the rate limit since the timer's tick last got a chance of its own.
+    untimed: u32,
     /// When the vCPU was last sent on.
     sent: Option<Instant>,
     /// Whether it has been given more time since.
@@ -186,6 +193,7 @@ impl Exact {
             left: None,
             opened: now,
             stops: 0,
+            untimed: 0,
             sent: None,
             reprieved: false,
             stats: Stats::default(),
@@ -290,10 +298,11 @@ impl Exact {
             self.detour = Some(detour);
             return Ok(());
         }
+        let one_step = self.untimed >= SAMPLES_PER_TICK || matches!(start, Start::AfterOneStep);
         let plan = Plan {
             kernel: false,
             interruptible: park,
-            is_last: &mut |step| rehearsal.retire(step) || matches!(start, Start::AfterOneStep),
+            is_last: &mut |step| rehearsal.retire(step) || one_step,
         };
         let resumed = self.tracer.proceed(vcpu, plan)?;
         let gap = device.branch_filter().is_some_and(|filter| match resumed {
@@ -367,8 +376,15 @@ impl Driver for Exact {
                 let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
                 let can_wait = self.stops <= 2 * NEAR_OVERFLOW as u32
                     && self.counts.totals.overflows_within(NEAR_OVERFLOW);
-                let interrupt_waits = served || overdue && !can_wait;
                 let user = vcpu.cpu().ring == Ring::User;
+                let tick_waits = user && was_running && self.untimed >= SAMPLES_PER_TICK;
+                let interrupt_waits = served || tick_waits || overdue && !can_wait;
+                let is_limited = |counter| device.backlog(counter).skips_periods();
+                if tick_waits {
+                    self.untimed = 0;
+                } else if served && device.running().iter().any(is_limited) {
+                    self.untimed += 1;
+                }
                 self.proceed(
                     user && (interrupt_waits || why != Stop::Breakpoint),
                     vcpu,
