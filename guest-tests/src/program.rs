@@ -172,7 +172,9 @@ impl Program {
         }
         for pair in stack.windows(2) {
             let (start, end) = (pair[1].to, pair[0].from);
-            if !is_kernel(start) || !is_kernel(end) {
+            // Linux drops the branch into a fault on the fetch of a new page, as it cannot read its source.
+            let faulted_at_once = is_kernel(end) && start >> 12 != pair[1].from >> 12;
+            if !faulted_at_once && (!is_kernel(start) || !is_kernel(end)) {
                 self.check_straight_line(start, end)?;
             }
         }

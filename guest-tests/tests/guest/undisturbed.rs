@@ -8,11 +8,11 @@ use vm_pmu_guest_tests::{Plan, Suite, workload};
 
 use crate::models::RECORD;
 
-const ROUNDS: &str = "80000";
-/// Each case's name and event.
-const EVENTS: [(&str, &str); 2] = [
-    ("user", "cycles:u -c 1000000"),
-    ("precise", "cycles:pp -c 5000000"),
+/// Each case's name, event and rounds. A trace of ring 3 alone is often lost to a switch of tasks at a
+/// system call, and is then seldom tried, so that case needs many samples.
+const EVENTS: [(&str, &str, &str); 2] = [
+    ("user", "cycles:u -c 1000000", "400000"),
+    ("precise", "cycles:pp -c 5000000", "80000"),
 ];
 
 fn cases(plan: Plan, pti: &str) -> Plan {
@@ -20,18 +20,20 @@ fn cases(plan: Plan, pti: &str) -> Plan {
         .options(["--cpus", "2", "--counters", "clock", "--append", pti])
         .options(["--append", "nohz_full=1"])
         .workloads(["undisturbed"]);
-    EVENTS.into_iter().fold(plan, |plan, (name, event)| {
-        plan.case(name, format!("{RECORD} -e {event} -b undisturbed {ROUNDS}"))
-    })
+    EVENTS
+        .into_iter()
+        .fold(plan, |plan, (name, event, rounds)| {
+            plan.case(name, format!("{RECORD} -e {event} -b undisturbed {rounds}"))
+        })
 }
 
 fn assert_undisturbed(guest: &Suite) {
-    let native = Command::new(workload("undisturbed"))
-        .arg(ROUNDS)
-        .output()
-        .unwrap();
-    assert!(native.status.success(), "{native:?}");
-    for (name, _) in EVENTS {
+    for (name, _, rounds) in EVENTS {
+        let native = Command::new(workload("undisturbed"))
+            .arg(rounds)
+            .output()
+            .unwrap();
+        assert!(native.status.success(), "{native:?}");
         let case = guest.passed(name);
         assert_eq!(case.stdout_text().as_bytes(), native.stdout, "{}", *case);
         let stacks = case.recording().branch_stacks();
