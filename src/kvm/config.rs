@@ -96,7 +96,7 @@ pub struct Config {
     /// Its stores go through the memory given to [`VmPmu::create_vcpu`](crate::VmPmu::create_vcpu).
     /// Like a device's, they show in that memory's dirty bitmap, and not in KVM's log.
     pub bursts: bool,
-    /// Lets [`Counters::Exact`] count at close to native speed, in a copy of the guest's programs.
+    /// Lets [`Counters::Exact`] count without single-stepping, in a copy of the guest's programs.
     #[cfg(feature = "translator")]
     pub translator: Option<crate::translate::TranslatorMemory>,
 }

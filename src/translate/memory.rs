@@ -19,7 +19,7 @@ pub(super) const SPACES: usize = 16;
 pub(super) const SPACE_SIZE: u64 = 16 << 20;
 
 /// Memory in which [`Counters::Exact`](crate::Counters::Exact) keeps a counting copy of the guest's
-/// programs. That is hundreds of times quicker than following them.
+/// programs. A long run is far quicker there than when it is followed.
 ///
 /// Give its [`region`](Self::region) to KVM, and keep it for as long as the VM. Leave it out of the
 /// guest's memory map, and of snapshots. Only what is in use takes memory of the host's.

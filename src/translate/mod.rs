@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Counts ring 3 at close to native speed, by letting the guest run a copy that counts for itself.
+//! Counts ring 3 without single-stepping, by letting the guest run a copy that counts for itself.
 //!
 //! The copy is made block by block, in memory that the guest's kernel knows nothing of. Each block
 //! adds its events to totals in that memory. The vCPU runs it in ring 3 with interrupts blocked, on

@@ -2,9 +2,9 @@
 
 //! The commonest instructions, in one form that runs with few branches and no call.
 //!
-//! Nine in ten of a kernel's instructions only move, add, compare or mask integers, or branch. Each is
-//! a part of the same sequence: find an address, load, compute, store, and go on. That is about twice
-//! as quick as an [`Execution`](super::super::execute::Execution), with which tests compare it.
+//! Most of a kernel's instructions only move, add, compare or mask integers, or branch. Each is
+//! a part of the same sequence: find an address, load, compute, store, and go on. That is quicker
+//! than an [`Execution`](super::super::execute::Execution), with which tests compare it.
 
 use vm_memory::GuestMemory;
 
