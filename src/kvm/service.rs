@@ -143,8 +143,8 @@ impl Core {
             None => self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL,
         });
         let close = (self.alarm_at.zip(wanted)).is_some_and(|(at, wanted)| {
-            // An early alarm can wait for a later exit to move it.
-            (now + LOOK_SLACK..wanted).contains(&at)
+            // An early alarm can wait for a later exit to move it, but after a look none may come.
+            self.looked <= self.now && (now + LOOK_SLACK..wanted).contains(&at)
                 || at.max(wanted) - at.min(wanted) < LOOK_SLACK
                 || at <= now && wanted <= now
         });
@@ -189,9 +189,12 @@ impl Core {
                 Stop::Breakpoint
             }
             Work::Look(why) => {
-                self.stats.exits.kick += u64::from(why == Stop::Kick);
                 // A trace must not start by stepping over the trap.
-                self.emulate_rdpmc(port, memory, &mut owed);
+                if self.emulate_rdpmc(port, memory, &mut owed) {
+                    self.stats.exits.rdpmc += 1;
+                } else {
+                    self.stats.exits.kick += u64::from(why == Stop::Kick);
+                }
                 self.look(port, memory, why)?;
                 why
             }
@@ -320,7 +323,7 @@ impl Core {
         if self.alarm_at.is_some_and(|at| at <= Instant::now()) {
             self.alarm_at = None;
         }
-        if why == Stop::Pause || self.now - self.looked >= LOOK_INTERVAL - 2 * LOOK_SLACK {
+        if why == Stop::Pause || self.now - self.looked >= LOOK_SLACK {
             self.debug.learn(port, &mut self.stats)?;
             self.looked = Instant::now();
         }

@@ -44,8 +44,8 @@ fn an_idle_pmu_costs_nothing_and_a_used_one_is_released() {
     assert!(is_idle(&mut vmm));
 }
 
-/// Stops the guest at its #GP handler, after an RDPMC of `counter` in ring 3.
-fn fault_at_rdpmc(vmm: &mut Vmm, counter: u64, rflags: u64) {
+/// Puts the guest at its #GP handler, after an RDPMC of `counter` in ring 3.
+fn reach_trap(vmm: &mut Vmm, counter: u64, rflags: u64) {
     let (frame, top) = (
         [0, USER_CODE, 0x33, rflags, USER_DATA, 0],
         KERNEL_DATA + 0xf00,
@@ -59,7 +59,24 @@ fn fault_at_rdpmc(vmm: &mut Vmm, counter: u64, rflags: u64) {
         cpu.registers.general[RSP],
         cpu.registers.general[RCX],
     ) = (TRAP, top, counter);
+}
+
+fn fault_at_rdpmc(vmm: &mut Vmm, counter: u64, rflags: u64) {
+    reach_trap(vmm, counter, rflags);
     assert_eq!(vmm.debug_exit(1), Claim::Mine);
+}
+
+#[test]
+fn a_kick_that_finds_the_guest_at_the_trap_counts_as_its_rdpmc() {
+    let mut vmm = profiling();
+    vmm.guest.cpu.paging.cr4 = CR4_PCE;
+    reach_trap(&mut vmm, 0, 0x202);
+    vmm.kick();
+    let exits = vmm.pmu.core.stats().exits;
+    assert_eq!(
+        (vmm.port.real.regs.rax, exits.rdpmc, exits.kick),
+        (42, 1, 0)
+    );
 }
 
 #[test]
