@@ -120,7 +120,13 @@ impl Machine {
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-machine", "pc,smm=off"])
-            .args(["-accel", "tcg", "-cpu", "max,la57=off"])
+            // Told of fast strings, Linux and libc copy with REP MOVSB, which QEMU runs byte by byte.
+            .args([
+                "-accel",
+                "tcg",
+                "-cpu",
+                "max,la57=off,erms=off,fsrm=off,fsrs=off",
+            ])
             .args(["-smp", &(self.cpus + u8::from(spare)).to_string()])
             .args(["-m", &format!("{}M", self.memory / MIB)])
             .args(["-chardev", "file,id=console,path=/dev/stdout,append=on"])
