@@ -9,7 +9,7 @@ set -eu -o pipefail
 cd "$(dirname "$0")"
 
 # `vm-pmu` fetches the guest's kernel, perf, BusyBox and QEMU by itself.
-packages=(binutils bolt-19 busybox-static gcc jq libc6-dev procps python3 shellcheck valgrind)
+packages=(binutils bolt-19 busybox-static gcc gdb jq libc6-dev procps python3 shellcheck valgrind)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     as_root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")

@@ -108,7 +108,7 @@ mod translate {
     mod absent;
     mod outcome;
     pub(crate) use absent::Translator;
-    pub(crate) use outcome::{Left, MOST_EVENTS, Start};
+    pub(crate) use outcome::{Ending, Left, Needs, Start};
 }
 mod warnings;
 

@@ -23,6 +23,7 @@
 mod cargo;
 mod command;
 mod execution;
+mod footprint;
 mod functions;
 mod measure;
 mod program;
@@ -38,7 +39,10 @@ use std::{env, fs};
 pub use cargo::build;
 pub use command::{Output, Run, vm_pmu_path};
 pub use execution::{Counts, Step, execution};
-pub use measure::{ALL_EXITS, Measurement, TEXT_PROGRAMS, TEXTS, measure_programs, tsc_hz};
+pub use footprint::translator_footprint;
+pub use measure::{
+    ALL_EXITS, Measurement, TEXT_PROGRAMS, TEXTS, measure_programs, python_library, tsc_hz,
+};
 pub use program::{BranchKind, Instruction, Program};
 pub use recording::{Branch, Recording, Sample, is_kernel, share};
 pub use scripted::ScriptedHost;

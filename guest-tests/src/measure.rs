@@ -2,10 +2,13 @@
 
 //! What profiling costs one command in a guest, as the `measure` workload reports it.
 
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+
+use crate::command::stdout_of;
 
 /// The totals of every exit that the PMU causes.
 pub const ALL_EXITS: &[&str] = &["exits.msr", "exits.rdpmc", "exits.debug", "exits.kick"];
@@ -25,6 +28,12 @@ pub const TEXT_PROGRAMS: [(&str, &str, usize); 4] = [
     ),
     ("bzip2", "-c", 3),
 ];
+
+/// The folder of the standard library of Debian's Python.
+pub fn python_library() -> String {
+    let script = "import sysconfig; print(sysconfig.get_path('stdlib'), end='')";
+    stdout_of(Command::new("/usr/bin/python3").args(["-c", script]))
+}
 
 /// A script that runs [`TEXT_PROGRAMS`] under `measure`, all under the command `profiler`.
 ///

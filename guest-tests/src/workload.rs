@@ -28,7 +28,7 @@ pub fn workload_source(name: &str) -> PathBuf {
 ///
 /// Programs are static and not position-independent, so that their addresses at run time are the
 /// ones that objdump prints. Those in assembly have no C library, and are for 32 bits if their name
-/// ends in `_32`.
+/// ends in `_32`. One whose name ends in `_dynamic` is not static.
 #[track_caller]
 pub fn workload(name: &str) -> PathBuf {
     static BUILT: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -45,7 +45,8 @@ pub fn workload(name: &str) -> PathBuf {
         fs::create_dir_all(workload_dir()).unwrap();
         stdout_of(
             Command::new("gcc")
-                .args(["-static", "-no-pie", "-fno-pie", "-Wl,--build-id"])
+                .args((!name.ends_with("_dynamic")).then_some("-static"))
+                .args(["-no-pie", "-fno-pie", "-Wl,--build-id"])
                 .args(language_flags)
                 .args(name.ends_with("_32").then_some("-m32"))
                 .arg(source)

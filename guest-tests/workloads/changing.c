@@ -4,7 +4,6 @@
 // way's name, and the values that the code returned: 1 2 3 4 5.
 
 #define _GNU_SOURCE
-#include <cpuid.h>
 #include <err.h>
 #include <fcntl.h>
 #include <setjmp.h>
@@ -49,6 +48,15 @@ static void by_store(void) { memcpy(alias, text, sizeof text); }
 static void by_write(void) { write_at(file, 0); }
 static void as_debugger(void) { write_at(memory, (off_t)code); }
 
+// The code runs before it has a writable mapping, and again just before the store.
+static void by_late_alias(void)
+{
+    ((int (*)(void))code)();
+    alias = map(NULL, RW, MAP_SHARED | MAP_POPULATE);
+    ((int (*)(void))code)();
+    by_store();
+}
+
 static void by_protection(void)
 {
     mprotect(code, PAGE, RW);
@@ -62,11 +70,10 @@ static void by_mapping(void)
     map(code, RX, MAP_PRIVATE);
 }
 
-// The parent makes no system call between the child's store and its own call.
+// The parent makes no system call, and runs no CPUID, between the child's store and its own call.
 static void by_child(void)
 {
     volatile char *done = mmap(NULL, PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    unsigned ignored[4];
 
     if (fork() == 0) {
         memcpy(map(NULL, RW, MAP_SHARED), text, sizeof text);
@@ -75,7 +82,6 @@ static void by_child(void)
     }
     while (!*done)
         ((int (*)(void))code)();
-    __cpuid(0, ignored[0], ignored[1], ignored[2], ignored[3]);
 }
 
 static void try(const char *name, int protection, int flags, void (*change)(void))
@@ -107,6 +113,7 @@ int main(void)
     signal(SIGSEGV, on_fault);
     try("writable", RX | RW, MAP_PRIVATE, by_store);
     try("alias", RX, MAP_SHARED, by_store);
+    try("late alias", RX, MAP_SHARED, by_late_alias);
     try("mprotect", RX, MAP_PRIVATE, by_protection);
     try("write", RX, MAP_SHARED, by_write);
     try("debugger", RX, MAP_PRIVATE, as_debugger);

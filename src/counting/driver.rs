@@ -6,8 +6,8 @@ use std::io;
 use std::time::Instant;
 
 use crate::device::{Device, Program, Source};
-use crate::guest::{Cpu, Detour, Vcpu};
-use crate::sample::{CounterId, Registers};
+use crate::guest::{Context, Detour, Vcpu};
+use crate::sample::CounterId;
 use crate::sampling::Stop;
 use crate::stats::Stats;
 use crate::trace::Watch;
@@ -39,9 +39,14 @@ pub(crate) trait Driver: Send {
         None
     }
 
-    /// Ends that detour, on which the vCPU has stopped as `cpu`. Returns the instruction pointer and
-    /// the registers with which it goes on, unless its state has been replaced.
-    fn end_detour(&mut self, _cpu: &Cpu) -> Option<(u64, Registers)> {
+    /// Asks whether that detour goes on after its breakpoint, and with which instruction pointer and
+    /// stack pointer.
+    fn extend_detour(&mut self, _vcpu: &dyn Vcpu) -> Option<(u64, u64)> {
+        None
+    }
+
+    /// Ends it. Returns the state in which the vCPU goes on, unless that has been replaced.
+    fn end_detour(&mut self, _vcpu: &dyn Vcpu) -> Option<Context> {
         None
     }
 

@@ -2,17 +2,16 @@
 
 //! Recording the branches that a source reports.
 
+use std::ops::Range;
+
 use super::counters::Counter;
 use super::features::Feature;
 use super::lbr;
 use super::pmu::Device;
 use super::source::Source;
-use crate::sample::{Branch, BranchFilter, BranchKind, BranchStack};
+use crate::sample::{Branch, BranchFilter, BranchStack, Recorded};
 use crate::spec::intel::GLOBAL_LBR_FROZEN;
 use crate::spec::lbr::LbrFormat;
-
-/// The length of a direct call.
-const CALL_LEN: u64 = 5;
 
 impl Device {
     /// The branches that are recorded now. `None` while the LBR is disabled or frozen.
@@ -46,15 +45,13 @@ impl Device {
 
     /// Records a branch that the guest has just taken, if it passes the filter.
     pub(crate) fn record_branch(&mut self, branch: &Branch, source: &mut dyn Source) {
-        let Some((format, filter)) = self.recording().filter(|(_, f)| f.accepts(branch)) else {
+        let Some((format, filter)) = self.recording() else {
             return;
         };
-        match branch.kind {
-            Some(BranchKind::Return) if filter.call_stack => self.branches.pop(),
-            // A call to the next instruction only fetches its address, and never returns.
-            Some(BranchKind::DirectCall)
-                if filter.call_stack && branch.to == branch.from.wrapping_add(CALL_LEN) => {}
-            _ => {
+        match filter.records(branch) {
+            None => {}
+            Some(Recorded::Popped) => self.branches.pop(),
+            Some(Recorded::Pushed) => {
                 let counts = self.logged_counts(branch, |counter| {
                     counter.sync(source);
                     u8::try_from(counter.take_since_branch()).unwrap_or(u8::MAX)
@@ -62,6 +59,21 @@ impl Device {
                 self.branches.push(lbr::encode(format, branch, counts));
             }
         }
+    }
+
+    /// Removes all entries but those of these `ages`, of which the youngest becomes the top.
+    pub(crate) fn keep_branches(&mut self, ages: Range<usize>) {
+        if self.recording().is_some() {
+            (0..ages.start).for_each(|_| self.branches.pop());
+            for age in ages.len()..self.branches.depth() {
+                (self.branches.aged(age).into_iter()).for_each(|entry| *entry = Default::default());
+            }
+        }
+    }
+
+    /// Whether each entry also holds the events since the one before.
+    pub(crate) fn logs_counts(&self) -> bool {
+        self.recording().is_some() && !self.counters.matching(|c| c.setting().logged).is_empty()
     }
 
     /// For each counter that the guest logs, the count that came with `branch`, or else

@@ -21,6 +21,8 @@ pub(crate) struct Cpu {
     pub(crate) ring: Ring,
     /// 16, 32 or 64.
     pub(crate) bitness: u32,
+    /// CS and SS.
+    pub(crate) selectors: [u16; 2],
     pub(crate) cs_base: u64,
     pub(crate) fs_base: u64,
     pub(crate) gs_base: u64,
@@ -28,6 +30,10 @@ pub(crate) struct Cpu {
     pub(crate) idt: Table,
     pub(crate) gdt: Table,
     pub(crate) ldt: Table,
+    /// The address of the task-state segment.
+    pub(crate) tss: u64,
+    /// The address of the last page fault.
+    pub(crate) cr2: u64,
 }
 
 impl Cpu {
@@ -37,10 +43,11 @@ impl Cpu {
     }
 }
 
-/// Other code for a vCPU in ring 3 to run, and the tables on which it does.
+/// Other code for a vCPU to run, and the tables on which it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Detour {
     pub(crate) rip: u64,
+    pub(crate) rsp: u64,
     pub(crate) cr3: u64,
     pub(crate) idt: Table,
     pub(crate) gdt: Table,

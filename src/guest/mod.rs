@@ -6,6 +6,7 @@
 
 mod breakpoint;
 mod cpu;
+mod entry;
 mod frames;
 mod paging;
 mod tables;
@@ -13,6 +14,7 @@ mod trap;
 
 pub(crate) use breakpoint::{Breakpoint, Breakpoints, DEBUG_REGISTERS};
 pub(crate) use cpu::{Cpu, Detour, Table, Vcpu};
+pub(crate) use entry::{Context, PageFault, SystemCalls, selectors};
 pub(crate) use frames::PageFrame;
 pub(crate) use paging::{Access, Fault, Linear, Paging, Physical};
 pub(crate) use tables::{Descriptor, Frame, Gate};

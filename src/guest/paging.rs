@@ -67,6 +67,17 @@ pub(crate) struct Paging {
     pub(crate) efer: u64,
 }
 
+impl Paging {
+    /// The address bits below those that index the top-level table.
+    pub(crate) fn top_shift(&self) -> u32 {
+        if self.cr4 & CR4_LA57 == 0 { 39 } else { 48 }
+    }
+
+    pub(crate) fn is_canonical(&self, address: u64) -> bool {
+        matches!(address.cast_signed() >> (self.top_shift() + 8), 0 | -1)
+    }
+}
+
 /// What an access does with a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -116,12 +127,8 @@ impl<'a> Linear<'a> {
         if self.paging.efer & EFER_LMA == 0 {
             return Err(Fault::NoLongMode);
         }
-        let mut shift = if self.paging.cr4 & CR4_LA57 == 0 {
-            39
-        } else {
-            48
-        };
-        if !matches!(address.cast_signed() >> (shift + 8), 0 | -1) {
+        let mut shift = self.paging.top_shift();
+        if !self.paging.is_canonical(address) {
             return Err(Fault::NonCanonical);
         }
         let user = ring == Ring::User;

@@ -23,9 +23,15 @@ impl Table {
 
 /// A code or data segment's descriptor.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Descriptor(u64);
+pub(crate) struct Descriptor(pub(crate) u64);
 
 impl Descriptor {
+    /// The code and the stack segment that SYSCALL and SYSRET load for `ring`.
+    pub(crate) fn flat(ring: Ring) -> [Self; 2] {
+        let privilege = if ring == Ring::User { 3 << 45 } else { 0 };
+        [0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff].map(|bits| Self(bits | privilege))
+    }
+
     /// `len` bits, from bit `first` up.
     pub(crate) fn field(self, first: u32, len: u32) -> u8 {
         (self.0 >> first & ((1 << len) - 1)) as u8
@@ -115,6 +121,15 @@ impl Cpu {
         self.idt.entry(memory, offset).map(entry_point)
     }
 
+    /// The same, if it has an interrupt gate to this `code` segment that names no stack.
+    pub(crate) fn plain_handler(&self, memory: &Linear, vector: u8, code: u16) -> Option<u64> {
+        const STACK_AND_TYPE: u64 = 0x1f07 << 32;
+        const INTERRUPT_GATE: u64 = 0x0e00 << 32;
+        let gate @ [low, _] = self.idt.entry(memory, u32::from(vector) * 16)?;
+        let is_plain = low & STACK_AND_TYPE == INTERRUPT_GATE && (low >> 16) as u16 == code;
+        Some(entry_point(gate)).filter(|address| is_plain && self.paging.is_canonical(*address))
+    }
+
     /// The gate for `vector`, if it is aligned and so lies in one page.
     pub(crate) fn gate(&self, memory: &Linear, vector: u8) -> Option<Gate> {
         let offset = u32::from(vector) * 16;
@@ -144,6 +159,7 @@ impl Cpu {
             rip: frame.rip,
             ring: Ring::of_selector(frame.cs),
             bitness: code.bitness(),
+            selectors: [frame.cs, frame.ss],
             cs_base: if code.bitness() == 64 { 0 } else { code.base() },
             ..*self
         };

@@ -4,12 +4,13 @@
 
 use std::sync::LazyLock;
 
-use kvm_bindings::{kvm_dtable, kvm_sregs};
+use kvm_bindings::kvm_sregs;
 
 use super::error::{Action, Error};
 use super::port::{Change, Port};
-use super::view::set_registers;
-use crate::guest::{Cpu, Detour, Table};
+use super::view::{segment, set_registers, table_register};
+use crate::guest::{Context, Descriptor, Detour};
+use crate::sample::Ring;
 use crate::spec::identity::Vendor;
 use crate::spec::x86::{EFER_SCE, RFLAGS_IF, RFLAGS_RF};
 use crate::sys::cpuid;
@@ -23,17 +24,17 @@ static IS_AMD: LazyLock<bool> = LazyLock::new(|| cpuid(0).ebx == Vendor::Amd.sig
 pub(super) fn start(detour: &Detour, port: &mut dyn Port) -> (kvm_sregs, Watch) {
     let regs = port.regs_mut();
     // KVM sends no asynchronous page fault while interrupts are closed.
-    (regs.rip, regs.rflags) = (detour.rip, regs.rflags & !(RFLAGS_IF | RFLAGS_RF));
+    regs.rflags &= !(RFLAGS_IF | RFLAGS_RF);
+    (regs.rip, regs.rsp) = (detour.rip, detour.rsp);
     let sregs = port.sregs_mut();
     // KVM never clears a bit here, and would take one as an interrupt to deliver again.
     sregs.interrupt_bitmap = [0; 4];
     let own = *sregs;
-    let table = |table: Table| kvm_dtable {
-        base: table.base,
-        limit: table.limit as u16,
-        ..kvm_dtable::default()
-    };
-    (sregs.cr3, sregs.idt, sregs.gdt) = (detour.cr3, table(detour.idt), table(detour.gdt));
+    (sregs.cr3, sregs.idt, sregs.gdt) = (
+        detour.cr3,
+        table_register(detour.idt),
+        table_register(detour.gdt),
+    );
     (sregs.tr.base, sregs.tr.limit, sregs.tr.g) = (detour.tss.base, detour.tss.limit, 0);
     // No copy has a SYSCALL, but a program can jump into the middle of an instruction.
     sregs.efer &= !EFER_SCE;
@@ -45,11 +46,11 @@ pub(super) fn start(detour: &Detour, port: &mut dyn Port) -> (kvm_sregs, Watch) 
     (own, watch)
 }
 
-/// Gives the vCPU its `own` system registers, and the others of `cpu`. Unless it has `arrived` at the
+/// Gives the vCPU its `own` system registers, and `context`. Unless it has `arrived` at the
 /// breakpoint, it may have stopped on the way to an exception, which was the copy's.
 pub(super) fn end(
     mut own: kvm_sregs,
-    cpu: &Cpu,
+    context: &Context,
     arrived: bool,
     port: &mut dyn Port,
 ) -> Result<(), Error> {
@@ -57,8 +58,14 @@ pub(super) fn end(
         // kvm-amd reports every TSS as busy, and QEMU refuses port I/O from ring 3 with a busy one.
         own.tr.type_ &= !TSS_BUSY;
     }
+    let [cs, ss] = context.selectors;
+    if [own.cs.selector, own.ss.selector] != [cs, ss] {
+        let [code, stack] = Descriptor::flat(Ring::of_selector(cs));
+        (own.cs, own.ss) = (segment(cs, Some(code)), segment(ss, Some(stack)));
+    }
+    own.cr2 = context.cr2;
     *port.sregs_mut() = own;
-    set_registers(port.regs_mut(), cpu);
+    set_registers(port.regs_mut(), context.rip, &context.registers);
     if !arrived && port.has_exception() {
         let mut events = port.events().action("read the pending events")?;
         events.exception = Default::default();

@@ -17,8 +17,8 @@ use super::host::Host;
 use super::port::{Change, Port, REGS, SREGS};
 use super::run_loop::{Claim, RunLoop};
 use super::shared::Shared;
-use super::view::set_registers;
-use crate::guest::{Cpu, Table};
+use super::view::{set_registers, table_register};
+use crate::guest::Cpu;
 use crate::sample::Ring;
 use crate::spec::x86::VECTOR_DB;
 use crate::testing::machine::machine;
@@ -67,18 +67,13 @@ impl FakePort {
 
     /// Gives the guest the registers of `cpu`.
     pub(super) fn load(&mut self, cpu: &Cpu) {
-        set_registers(&mut self.real.regs, cpu);
+        set_registers(&mut self.real.regs, cpu.rip, &cpu.registers);
         let s = &mut self.real.sregs;
         s.cs.selector = if cpu.ring == Ring::User { 0x33 } else { 0x10 };
         (s.cs.l, s.cs.db) = ((cpu.bitness == 64).into(), (cpu.bitness == 32).into());
         let paging = cpu.paging;
         (s.cr0, s.cr3, s.cr4, s.efer) = (paging.cr0, paging.cr3, paging.cr4, paging.efer);
-        let table = |table: Table| kvm_dtable {
-            base: table.base,
-            limit: table.limit as u16,
-            ..kvm_dtable::default()
-        };
-        (s.idt, s.gdt) = (table(cpu.idt), table(cpu.gdt));
+        (s.idt, s.gdt) = (table_register(cpu.idt), table_register(cpu.gdt));
     }
 
     /// The start of `KVM_RUN`.

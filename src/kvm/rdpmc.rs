@@ -7,9 +7,8 @@
 
 use std::time::{Duration, Instant};
 
-use kvm_bindings::kvm_segment;
-
 use super::port::Port;
+use super::view::segment;
 use crate::guest::{Cpu, Descriptor, Frame, Gate, Linear};
 use crate::sample::Ring;
 use crate::spec::x86::{CR4_PCE, MAX_INSTRUCTION_LEN, RCX, RFLAGS_IF, VECTOR_GP};
@@ -149,29 +148,6 @@ fn rdpmc_len(code: &[u8], bitness: u32) -> Option<usize> {
     code[prefixes..]
         .starts_with(&[0x0f, 0x33])
         .then_some(prefixes + 2)
-}
-
-/// The register that loading `selector` would give.
-fn segment(selector: u16, descriptor: Option<Descriptor>) -> kvm_segment {
-    let register = kvm_segment {
-        selector,
-        dpl: (selector & 3) as u8,
-        unusable: u8::from(descriptor.is_none()),
-        ..kvm_segment::default()
-    };
-    descriptor.map_or(register, |descriptor| kvm_segment {
-        base: descriptor.base(),
-        limit: descriptor.limit(),
-        // Loading a segment marks it accessed.
-        type_: descriptor.field(40, 4) | 1,
-        s: descriptor.field(44, 1),
-        present: 1,
-        avl: descriptor.field(52, 1),
-        l: descriptor.field(53, 1),
-        db: descriptor.field(54, 1),
-        g: descriptor.field(55, 1),
-        ..register
-    })
 }
 
 #[cfg(test)]

@@ -156,7 +156,7 @@ impl RunLoop {
         self.doorbell.unbar();
         let (core, view) = (&mut self.core, View::new(port, memory));
         let (cpu, traps) = (self.bursts).run(&view, memory, &mut core.device, core.driver.source());
-        set_registers(port.regs_mut(), &cpu);
+        set_registers(port.regs_mut(), cpu.rip, &cpu.registers);
         core.after_burst(traps, port, memory)
     }
 

@@ -31,7 +31,7 @@ use crate::trace::Watch;
 const LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const LOOK_SLACK: Duration = Duration::from_millis(5);
 /// About how long a vCPU runs the translator's copy before its interrupts are let in.
-const DETOUR_TIME: Duration = Duration::from_millis(10);
+const DETOUR_TIME: Duration = Duration::from_millis(16);
 const INT1: u8 = 0xf1;
 
 /// An exit to serve.
@@ -52,8 +52,8 @@ pub(super) struct Core {
     pub(super) trap: Trap,
     /// The access that the last exit has served, if nothing has to reach the guest after it.
     pub(super) served: Option<PmuAccess>,
-    /// The vCPU's own system registers, while it is on a detour.
-    own_sregs: Option<kvm_sregs>,
+    /// While the vCPU is on a detour, its own system registers, and when it has to be back.
+    detour: Option<(kvm_sregs, Instant)>,
     /// The driver that knows the way back from that, if another has taken its place.
     former: Option<Box<dyn Driver>>,
     alarm: Option<Timer>,
@@ -74,7 +74,7 @@ impl Core {
             debug: Debug::new(shared.warnings.clone()),
             trap: Trap::new(shared.config.hold_rdpmc_trap, !shared.has_debug_store()),
             served: None,
-            own_sregs: None,
+            detour: None,
             former: None,
             alarm: None,
             alarm_at: None,
@@ -94,7 +94,7 @@ impl Core {
         let state = self.device.state(self.driver.source());
         self.device = Device::from_state(self.shared.profile, &state, driver.source())?;
         let former = std::mem::replace(&mut self.driver, driver);
-        if self.own_sregs.is_some() {
+        if self.detour.is_some() {
             self.former.get_or_insert(former);
         }
         self.debug.watch = Watch::default();
@@ -138,8 +138,8 @@ impl Core {
             return Ok(());
         }
         let now = Instant::now();
-        let wanted = self.trap.is_armed().then(|| match self.own_sregs {
-            Some(_) => now + DETOUR_TIME,
+        let wanted = self.trap.is_armed().then(|| match &self.detour {
+            Some((_, end)) => now.max(*end),
             None => self.looked.max(now - LOOK_INTERVAL) + LOOK_INTERVAL,
         });
         let close = (self.alarm_at.zip(wanted)).is_some_and(|(at, wanted)| {
@@ -165,7 +165,12 @@ impl Core {
     ) -> Result<(), Error> {
         let mut owed = None;
         self.served = None;
-        self.end_detour(matches!(work, Work::Debug(_)), port, memory)?;
+        let arrived = matches!(work, Work::Debug(_));
+        if arrived && self.extend_detour(port, memory) {
+            self.stats.exits.debug += 1;
+            return Ok(());
+        }
+        self.end_detour(arrived, port, memory)?;
         if !port.is_elsewhere() {
             let view = View::new(port, memory);
             let thorough = matches!(work, Work::Look(_));
@@ -206,6 +211,17 @@ impl Core {
         Ok(())
     }
 
+    /// Whether the vCPU is in the translator's copy, and goes on there.
+    fn extend_detour(&mut self, port: &mut dyn Port, memory: &dyn Physical) -> bool {
+        let next = (self.detour.as_ref())
+            .and_then(|_| self.driver.extend_detour(&View::new(port, memory)));
+        next.map(|next| {
+            let regs = port.regs_mut();
+            (regs.rip, regs.rsp) = next;
+        })
+        .is_some()
+    }
+
     /// Brings the vCPU back from the translator's copy, if it is there.
     fn end_detour(
         &mut self,
@@ -213,15 +229,13 @@ impl Core {
         port: &mut dyn Port,
         memory: &dyn Physical,
     ) -> Result<(), Error> {
-        let Some(own) = self.own_sregs.take() else {
+        let Some((own, _)) = self.detour.take() else {
             return Ok(());
         };
-        let (mut cpu, mut former) = (*View::new(port, memory).cpu(), self.former.take());
-        let Some(state) = former.as_mut().unwrap_or(&mut self.driver).end_detour(&cpu) else {
-            return Ok(());
-        };
-        (cpu.rip, cpu.registers) = state;
-        detour::end(own, &cpu, arrived, port)
+        let mut former = self.former.take();
+        let context =
+            (former.as_mut().unwrap_or(&mut self.driver)).end_detour(&View::new(port, memory));
+        context.map_or(Ok(()), |context| detour::end(own, &context, arrived, port))
     }
 
     /// The vCPU has been carried through `traps` further accesses, since the exit's own.
@@ -253,7 +267,7 @@ impl Core {
         let mut watch = self.driver.take_watch();
         if let Some(detour) = self.driver.take_detour() {
             let (own, end) = detour::start(&detour, port);
-            (self.own_sregs, watch) = (Some(own), Some(end));
+            (self.detour, watch) = (Some((own, Instant::now() + DETOUR_TIME)), Some(end));
         }
         self.debug.watch = watch.unwrap_or(self.debug.watch);
         if self.debug.is_stepping() {

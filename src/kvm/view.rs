@@ -2,11 +2,11 @@
 
 //! A stopped KVM vCPU, as the device and the tracer see it.
 
-use kvm_bindings::{kvm_dtable, kvm_regs, kvm_sync_regs};
+use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment, kvm_sync_regs};
 
 use super::debug::Debug;
 use super::port::Port;
-use crate::guest::{Breakpoints, Cpu, Paging, Physical, Table, Vcpu};
+use crate::guest::{Breakpoints, Cpu, Descriptor, Paging, Physical, Table, Vcpu};
 use crate::sample::{Registers, Ring};
 
 const MSR_TSC: u32 = 0x10;
@@ -35,6 +35,7 @@ fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
             (0, _) => 32,
             _ => 64,
         },
+        selectors: [s.cs.selector, s.ss.selector],
         cs_base: if s.cs.l == 0 { s.cs.base } else { 0 },
         fs_base: s.fs.base,
         gs_base: s.gs.base,
@@ -50,16 +51,49 @@ fn cpu_of(sync: &kvm_sync_regs) -> Cpu {
             base: s.ldt.base,
             limit: s.ldt.limit,
         },
+        tss: s.tr.base,
+        cr2: s.cr2,
     }
 }
 
-/// Gives the vCPU the instruction pointer, general registers and flags of `cpu`.
-pub(super) fn set_registers(r: &mut kvm_regs, cpu: &Cpu) {
+/// Gives the vCPU an instruction pointer, general registers and flags.
+pub(super) fn set_registers(r: &mut kvm_regs, rip: u64, registers: &Registers) {
     [
         r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11, r.r12,
         r.r13, r.r14, r.r15,
-    ] = cpu.registers.general;
-    (r.rip, r.rflags) = (cpu.rip, cpu.registers.rflags);
+    ] = registers.general;
+    (r.rip, r.rflags) = (rip, registers.rflags);
+}
+
+pub(super) fn table_register(table: Table) -> kvm_dtable {
+    kvm_dtable {
+        base: table.base,
+        limit: table.limit as u16,
+        ..kvm_dtable::default()
+    }
+}
+
+/// The register that loading `selector` would give.
+pub(super) fn segment(selector: u16, descriptor: Option<Descriptor>) -> kvm_segment {
+    let register = kvm_segment {
+        selector,
+        dpl: (selector & 3) as u8,
+        unusable: u8::from(descriptor.is_none()),
+        ..kvm_segment::default()
+    };
+    descriptor.map_or(register, |descriptor| kvm_segment {
+        base: descriptor.base(),
+        limit: descriptor.limit(),
+        // Loading a segment marks it accessed.
+        type_: descriptor.field(40, 4) | 1,
+        s: descriptor.field(44, 1),
+        present: 1,
+        avl: descriptor.field(52, 1),
+        l: descriptor.field(53, 1),
+        db: descriptor.field(54, 1),
+        g: descriptor.field(55, 1),
+        ..register
+    })
 }
 
 pub(super) struct View<'a> {

@@ -56,6 +56,13 @@ pub(crate) struct BranchFilter {
     pub(crate) depth: u8,
 }
 
+/// What a branch does to the stack of records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recorded {
+    Pushed,
+    Popped,
+}
+
 impl BranchFilter {
     pub(crate) const ALL_KINDS: u8 = 0x7f;
 
@@ -63,6 +70,22 @@ impl BranchFilter {
     pub(crate) fn accepts(&self, branch: &Branch) -> bool {
         let needed = branch.kind.map_or(Self::ALL_KINDS, BranchKind::bit);
         self.rings.contains(branch.ring) && self.kinds & needed == needed
+    }
+
+    /// What `branch` does to the stack, if anything.
+    pub(crate) fn records(&self, branch: &Branch) -> Option<Recorded> {
+        const CALL_LEN: u64 = 5;
+        match branch.kind {
+            _ if !self.accepts(branch) => None,
+            Some(BranchKind::Return) if self.call_stack => Some(Recorded::Popped),
+            // A call to the next instruction only fetches its address, and never returns.
+            Some(BranchKind::DirectCall)
+                if self.call_stack && branch.to == branch.from.wrapping_add(CALL_LEN) =>
+            {
+                None
+            }
+            _ => Some(Recorded::Pushed),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ mod memory;
 mod request;
 mod ring;
 
-pub(crate) use branch::{Branch, BranchFilter, BranchKind, BranchStack, MAX_BRANCHES};
+pub(crate) use branch::{Branch, BranchFilter, BranchKind, BranchStack, MAX_BRANCHES, Recorded};
 pub(crate) use counter::{CounterId, CounterSet};
 pub(crate) use instruction::{Registers, Sample};
 pub(crate) use memory::{Level, MemoryAccess, MemoryOp, Snoop, Tlb};

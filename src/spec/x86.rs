@@ -15,6 +15,7 @@ pub(crate) const CR4_SMAP: u64 = 1 << 21;
 pub(crate) const CR4_CET: u64 = 1 << 23;
 pub(crate) const CR4_PKS: u64 = 1 << 24;
 pub(crate) const CR4_LASS: u64 = 1 << 27;
+pub(crate) const CR4_FRED: u64 = 1 << 32;
 pub(crate) const EFER_SCE: u64 = 1 << 0;
 pub(crate) const EFER_LMA: u64 = 1 << 10;
 
@@ -29,6 +30,7 @@ pub(crate) const RFLAGS_DF: u64 = 1 << 10;
 pub(crate) const RFLAGS_OF: u64 = 1 << 11;
 pub(crate) const RFLAGS_STATUS: u64 =
     RFLAGS_CF | RFLAGS_PF | RFLAGS_AF | RFLAGS_ZF | RFLAGS_SF | RFLAGS_OF;
+pub(crate) const RFLAGS_NT: u64 = 1 << 14;
 pub(crate) const RFLAGS_RF: u64 = 1 << 16;
 pub(crate) const RFLAGS_AC: u64 = 1 << 18;
 
@@ -48,8 +50,12 @@ pub(crate) const VECTOR_GP: u8 = 13;
 pub(crate) const VECTOR_PF: u8 = 14;
 
 pub(crate) const MSR_SYSENTER_EIP: u32 = 0x176;
+pub(crate) const MSR_U_CET: u32 = 0x6a0;
+pub(crate) const MSR_S_CET: u32 = 0x6a2;
+pub(crate) const MSR_STAR: u32 = 0xc000_0081;
 pub(crate) const MSR_LSTAR: u32 = 0xc000_0082;
 pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
+pub(crate) const MSR_FMASK: u32 = 0xc000_0084;
 
 // General registers, by their number in instruction encodings.
 pub(crate) const RAX: usize = 0;

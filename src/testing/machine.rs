@@ -6,7 +6,8 @@ use super::input::Input;
 use super::vcpu::FakeVcpu;
 use crate::guest::{Table, Vcpu};
 use crate::spec::x86::{
-    MSR_CSTAR, MSR_LSTAR, PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_USER, PTE_WRITABLE, RSP,
+    EFER_SCE, MSR_CSTAR, MSR_FMASK, MSR_LSTAR, MSR_STAR, PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY,
+    PTE_USER, PTE_WRITABLE, RFLAGS_DF, RFLAGS_IF, RSP,
 };
 
 pub(crate) const USER_CODE: u64 = 0x40_0000;
@@ -18,6 +19,11 @@ const PAGES: [u64; 4] = [USER_CODE, USER_DATA, KERNEL_CODE, KERNEL_DATA];
 
 /// Linux's code selectors: the kernel's, and those for 64-bit and 32-bit programs.
 pub(crate) const SELECTORS: [u64; 3] = [0x10, 0x33, 0x23];
+/// CS and SS of a 64-bit program.
+pub(crate) const USER_SELECTORS: [u16; 2] = [0x33, 0x2b];
+pub(crate) const PAGE_FAULT_HANDLER: u64 = KERNEL_CODE + 14 * 16;
+/// Where ring 0's stack starts.
+pub(crate) const KERNEL_STACK: u64 = KERNEL_DATA + 0xf00;
 
 /// A vCPU in the smallest kernel that has system calls and exception handlers.
 pub(crate) fn machine() -> FakeVcpu {
@@ -45,8 +51,14 @@ pub(crate) fn machine() -> FakeVcpu {
     vcpu.poke(KERNEL_CODE, &[0x48, 0x0f, 0x07, 0x0f, 0x07]);
     vcpu.msrs
         .extend([(MSR_LSTAR, KERNEL_CODE), (MSR_CSTAR, KERNEL_CODE + 3)]);
-    vcpu.cpu.rip = KERNEL_CODE;
-    vcpu.cpu.registers.general[RSP] = KERNEL_DATA + 0xf00;
+    (vcpu.msrs).extend([
+        (MSR_STAR, 0x23_0010 << 32),
+        (MSR_FMASK, RFLAGS_IF | RFLAGS_DF),
+    ]);
+    (vcpu.cpu.rip, vcpu.cpu.selectors) = (KERNEL_CODE, [0x10, 0x18]);
+    vcpu.cpu.paging.efer |= EFER_SCE;
+    (vcpu.cpu.tss, vcpu.cpu.registers.general[RSP]) = (KERNEL_DATA + 0x700, KERNEL_STACK);
+    vcpu.poke(vcpu.cpu.tss + 4, &KERNEL_STACK.to_le_bytes());
     vcpu
 }
 

@@ -8,9 +8,9 @@
 use iced_x86::{Code, FlowControl};
 
 use super::predict::decode;
-use crate::guest::{Cpu, Frame, Vcpu};
+use crate::guest::{Cpu, Frame, Vcpu, selectors};
 use crate::sample::Ring;
-use crate::spec::x86::{MSR_CSTAR, MSR_LSTAR, R11, RCX, RFLAGS_RF, RSP, VECTOR_PF};
+use crate::spec::x86::{MSR_CSTAR, MSR_LSTAR, MSR_STAR, R11, RCX, RFLAGS_RF, RSP, VECTOR_PF};
 
 /// The most instructions that one search decodes.
 const SEARCH_LIMIT: usize = 1024;
@@ -24,6 +24,8 @@ pub(super) struct Returns {
     pub(super) sysret: Option<u64>,
     /// The SYSRET to 32-bit code.
     pub(super) compat_sysret: Option<u64>,
+    /// IA32_STAR, from which SYSRET takes its selectors.
+    star: u64,
 }
 
 impl Returns {
@@ -38,6 +40,7 @@ impl Returns {
                     .or_else(|| search(vcpu, page_fault, Code::Iretq)),
                 sysret: search(vcpu, entry, Code::Sysretq),
                 compat_sysret: search(vcpu, compat_entry, Code::Sysretd),
+                star: vcpu.msr(MSR_STAR).unwrap_or(0),
             };
         }
     }
@@ -60,6 +63,7 @@ impl Returns {
             rip,
             bitness,
             ring: Ring::User,
+            selectors: selectors(self.star, Ring::User),
             ..*cpu
         };
         resumed.registers.rflags = general[R11] & !RFLAGS_RF;

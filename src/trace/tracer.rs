@@ -245,9 +245,7 @@ impl Tracer {
 
     /// Chooses where the vCPU stops next.
     pub(crate) fn proceed(&mut self, vcpu: &dyn Vcpu, plan: Plan) -> Result<Resumed, Stuck> {
-        if self.is_idle() {
-            self.returns.refresh(vcpu);
-        }
+        self.wake(vcpu);
         let cpu = vcpu.cpu();
         let (from, via) = match cpu.ring {
             Ring::User if plan.interruptible => return self.wait(Some(cpu)),
@@ -297,12 +295,44 @@ impl Tracer {
             stop_here: due.is_some() && via.is_none(),
         });
 
+        Ok(self.resume_at(&from, via.is_some()))
+    }
+
+    fn resume_at(&mut self, from: &Cpu, after_kernel: bool) -> Resumed {
         let position = Some((from.pc(), from.paging.cr3 & PTE_ADDRESS));
-        Ok(match std::mem::replace(&mut self.resume, position) {
-            _ if via.is_none() => Resumed::Directly,
+        match std::mem::replace(&mut self.resume, position) {
+            _ if !after_kernel => Resumed::Directly,
             expected if expected == position => Resumed::AfterKernel,
             _ => Resumed::Elsewhere,
-        })
+        }
+    }
+
+    /// The state of the program that the vCPU runs, or to which its next instruction returns.
+    pub(crate) fn program(&mut self, vcpu: &dyn Vcpu) -> Option<Cpu> {
+        self.wake(vcpu);
+        match vcpu.cpu().ring {
+            Ring::User => Some(*vcpu.cpu()),
+            Ring::Kernel => self.returns.user_state(vcpu),
+        }
+    }
+
+    /// Lets another follow that `program` for a while.
+    pub(crate) fn hand_over(&mut self, vcpu: &dyn Vcpu, program: &Cpu) -> Resumed {
+        self.phase = Phase::Seen;
+        self.forecast.clear();
+        self.resume_at(program, vcpu.cpu().ring == Ring::Kernel)
+    }
+
+    /// That while is over, and the program's next instruction is at `pc`.
+    pub(crate) fn take_over(&mut self, pc: u64) {
+        self.resume = self.resume.map(|(_, root)| (pc, root));
+    }
+
+    /// The guest may have started another kernel while it was not followed.
+    fn wake(&mut self, vcpu: &dyn Vcpu) {
+        if self.is_idle() {
+            self.returns.refresh(vcpu);
+        }
     }
 
     /// Makes a new forecast. If the next instruction will fault instead, returns its handler.
@@ -338,9 +368,7 @@ impl Tracer {
 
     /// Lets the vCPU, which is in the kernel or about to enter it, run until it returns to ring 3.
     pub(crate) fn wait_for_return(&mut self, vcpu: &dyn Vcpu) -> Result<(), Stuck> {
-        if self.is_idle() {
-            self.returns.refresh(vcpu);
-        }
+        self.wake(vcpu);
         self.wait(None).map(drop)
     }
 

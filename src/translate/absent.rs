@@ -2,19 +2,24 @@
 
 //! Stands in for the translator in a build without one.
 
-use super::outcome::{Left, Start};
+use super::outcome::{Left, Needs, Start};
 use crate::guest::{Cpu, Vcpu};
 use crate::spec::event::EventKind;
+use crate::trace::Step;
 
 /// There is none.
 pub(crate) enum Translator {}
 
 impl Translator {
-    pub(crate) fn start(&mut self, _: &dyn Vcpu, _: impl Iterator<Item = EventKind>) -> Start {
+    pub(crate) fn start(&mut self, _: &dyn Vcpu, _: &Cpu, _: &Needs) -> Start {
         match *self {}
     }
 
-    pub(crate) fn leave(&mut self, _: &Cpu) -> Option<Left> {
+    pub(crate) fn go_on(&mut self, _: &dyn Vcpu) -> Option<(u64, u64)> {
+        match *self {}
+    }
+
+    pub(crate) fn leave(&mut self, _: &dyn Vcpu) -> Option<Left> {
         match *self {}
     }
 
@@ -22,7 +27,7 @@ impl Translator {
         match *self {}
     }
 
-    pub(crate) fn distrust(&mut self) {}
+    pub(crate) fn follow(&mut self, _: &[Step]) {}
 
-    pub(crate) fn open_interrupts(&mut self) {}
+    pub(crate) fn distrust(&mut self) {}
 }

@@ -1,126 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Runs programs in their copy and as they are, with the interpreter as the processor.
+//! Runs programs in their copy and as they are, and lets the guest meddle with the copy.
 
-use vm_memory::GuestAddress;
 use zerocopy::IntoBytes;
 
-use super::layout::{BASE, CODE, FRAME, SAVED};
+use super::Start;
+use super::layout::{BASE, BUDGETS, CODE, FRAME, LOG, LOG_HEAD, SAVED};
 use super::memory::SPACE_SIZE;
+use super::rig::{DATA, MEMORY, Origin, Rig};
 use super::tally::KINDS;
-use super::{Start, Translator, TranslatorMemory};
-use crate::guest::{Access, Cpu, Detour, Vcpu};
-use crate::sample::Ring;
-use crate::spec::event::EventKind;
-use crate::spec::x86::{
-    PAGE_SIZE, PTE_USER, PTE_WRITABLE, RBX, RDI, RFLAGS_AF, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS,
-    RSI, RSP,
-};
+use crate::guest::{Access, Cpu, Vcpu};
+use crate::sample::{BranchFilter, BranchKind, Ring, Rings};
+use crate::spec::x86::{PAGE_SIZE, RFLAGS_AF, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS};
 use crate::testing::input::Input;
-use crate::testing::vcpu::FakeVcpu;
-use crate::trace::fuzz::Processor;
-
-/// Two pages of code, and after them one of data.
-pub(super) const DATA: u64 = 2 * PAGE_SIZE;
-const MEMORY: u64 = 1 << 30;
-
-/// The events of each of [`KINDS`].
-type Counts = [u64; KINDS.len()];
-
-/// A vCPU in ring 3 with its translator.
-pub(super) struct Rig {
-    pub(super) vcpu: FakeVcpu,
-    pub(super) translator: Translator,
-    pub(super) kinds: Vec<EventKind>,
-    pub(super) counts: Counts,
-    processor: Processor,
-}
-
-impl Rig {
-    /// The program's pages are at `base`.
-    pub(super) fn new(base: u64) -> Self {
-        let (mut vcpu, memory) = (FakeVcpu::new(), TranslatorMemory::new(MEMORY, 1).unwrap());
-        let size = TranslatorMemory::SIZE_PER_VCPU;
-        let (_, region) = (memory
-            .guest_memory()
-            .remove_region(GuestAddress(MEMORY), size))
-        .unwrap();
-        vcpu.memory = vcpu.memory.insert_region(region).unwrap();
-        for (page, flags) in [(0, 0), (PAGE_SIZE, 0), (DATA, PTE_WRITABLE)] {
-            vcpu.map(base + page, PTE_USER | flags);
-        }
-        (vcpu.cpu.ring, vcpu.cpu.rip, vcpu.cpu.registers.rflags) =
-            (Ring::User, base, RFLAGS_IF | 2);
-        for (pointer, offset) in [(RBX, 0x100), (RSI, 0x200), (RDI, 0x600), (RSP, 0xf00)] {
-            vcpu.cpu.registers.general[pointer] = base + DATA + offset;
-        }
-        Self {
-            vcpu,
-            translator: Translator::new(memory),
-            kinds: KINDS.to_vec(),
-            counts: Counts::default(),
-            processor: Processor::new(),
-        }
-    }
-
-    /// Runs one of the program's own instructions.
-    fn step(&mut self) -> Option<()> {
-        let step = self.processor.commit(&mut self.vcpu)?;
-        for (count, kind) in self.counts.iter_mut().zip(KINDS) {
-            *count += u64::from(step.causes(kind) == Some(true));
-        }
-        Some(())
-    }
-
-    pub(super) fn start(&mut self) -> Start {
-        self.translator
-            .start(&self.vcpu, self.kinds.iter().copied())
-    }
-
-    /// Runs at most `steps` of the copy, after `meddle`. Returns whether the vCPU has strayed.
-    fn stay(&mut self, detour: Detour, steps: u64, meddle: impl FnOnce(&mut FakeVcpu)) -> bool {
-        let own = self.vcpu.cpu;
-        (self.vcpu.cpu.rip, self.vcpu.cpu.paging.cr3) = (detour.rip, detour.cr3);
-        meddle(&mut self.vcpu);
-        if !(0..steps).all(|_| self.processor.commit(&mut self.vcpu).is_some()) {
-            let Cpu { rip, registers, .. } = self.vcpu.cpu;
-            let frame = [rip, 0x33, registers.rflags, registers.general[RSP], 0x2b];
-            // This fails if the tables are damaged.
-            _ = self
-                .vcpu
-                .linear()
-                .write(BASE + u64::from(FRAME), frame.as_bytes());
-            let cpu = &mut self.vcpu.cpu;
-            (cpu.rip, cpu.ring, cpu.registers.rflags) = (detour.handler, Ring::Kernel, 2);
-            cpu.registers.general[RSP] = 0;
-        }
-        let left = self.translator.leave(&self.vcpu.cpu).unwrap();
-        self.vcpu.cpu = Cpu {
-            rip: left.rip,
-            registers: left.registers,
-            ..own
-        };
-        for (count, kind) in self.counts.iter_mut().zip(KINDS) {
-            *count += self.translator.counted(kind);
-        }
-        left.strayed
-    }
-
-    /// Goes on for a while, in the copy if it can. `None` once the program is at its end.
-    pub(super) fn advance(&mut self, steps: u64) -> Option<()> {
-        match self.start() {
-            Start::Copy(detour) => assert!(!self.stay(detour, steps, |_| ())),
-            Start::AfterOneStep | Start::Never => self.step()?,
-        }
-        Some(())
-    }
-
-    fn data(&self, base: u64) -> Vec<u8> {
-        let mut bytes = vec![0; PAGE_SIZE as usize];
-        (self.vcpu.linear().read(base + DATA, &mut bytes, Ring::User)).unwrap();
-        bytes
-    }
-}
+use crate::testing::machine::{KERNEL_CODE, PAGE_FAULT_HANDLER};
 
 /// Instructions that leave the pointers and every flag but AF defined.
 const PIECES: &[&[u8]] = &[
@@ -150,12 +43,36 @@ const PIECES: &[&[u8]] = &[
         0x48, 0x8d, 0x05, 17, 0, 0, 0, 0x48, 0x89, 0x43, 8, 0x41, 0xbc, 2, 0, 0, 0, 0x42, 0xff,
         0x54, 0xe3, 0xf8, 0xeb, 1, 0xc3,
     ],
+    // mov ecx, 12; call 1f; jmp 2f; 1: dec ecx; jz 3f; call 1b; 3: ret; 2:
+    &[
+        0xb9, 12, 0, 0, 0, 0xe8, 2, 0, 0, 0, 0xeb, 10, 0xff, 0xc9, 0x74, 5, 0xe8, 0xf7, 0xff, 0xff,
+        0xff, 0xc3,
+    ],
+    // call 1f; 1: pop rcx
+    &[0xe8, 0, 0, 0, 0, 0x59],
     // lea rcx, [1f]; push rcx; jmp [rsp]; 1: pop rcx
     &[0x48, 0x8d, 0x0d, 4, 0, 0, 0, 0x51, 0xff, 0x24, 0x24, 0x59],
 ];
 
+/// Rewrites an instruction that is about to run, or one that has run. The interpreter does not write to
+/// the cache line that it runs, so NOPs keep the two apart.
+fn rewrite(input: &mut Input) -> Vec<u8> {
+    let nops = [0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0].repeat(8);
+    match input.below(2) {
+        // mov [1f + 1], r15b; 1: mov al, 0
+        0 => [&[0x44, 0x88, 0x3d, 65, 0, 0, 0][..], &nops, &[0xb0, 0]].concat(),
+        // 1: add rdx, 0; mov [1b + 3], al
+        _ => [
+            &[0x48, 0x83, 0xc2, 0][..],
+            &nops,
+            &[0x88, 0x05, 0xb9, 0xff, 0xff, 0xff],
+        ]
+        .concat(),
+    }
+}
+
 /// A loop of a few rounds, at `offset` in the program's pages, that ends with HLT.
-fn program(input: &mut Input, offset: u64) -> Vec<u8> {
+fn program(input: &mut Input, offset: u64, origin: Origin) -> Vec<u8> {
     // mov r15d, 3
     let mut code = vec![0x41, 0xbf, 3, 0, 0, 0];
     let on_data = |code: &mut Vec<u8>, opcode: &[u8]| {
@@ -177,6 +94,7 @@ fn program(input: &mut Input, offset: u64) -> Vec<u8> {
                 code.extend([0x70 + input.below(16) as u8, piece.len() as u8]);
                 code.extend(piece);
             }
+            3 if origin == Origin::RunTime => code.extend(rewrite(input)),
             _ => code.extend(input.choose(PIECES)),
         }
     }
@@ -187,30 +105,55 @@ fn program(input: &mut Input, offset: u64) -> Vec<u8> {
     code
 }
 
+/// Chooses what `rig` counts, samples and records.
+fn program_pmu(rig: &mut Rig, input: &mut Input) {
+    let (counted, sampled) = (input.word() | 1, input.word() & input.word());
+    rig.periods = std::array::from_fn(|number| {
+        let least = if number < 3 { 100 } else { 3 };
+        let period = if sampled >> number & 1 == 0 {
+            1 << 47
+        } else {
+            least + input.below(4 * least)
+        };
+        (counted >> number & 1 != 0).then_some(period)
+    });
+    let calls = [
+        BranchKind::DirectCall,
+        BranchKind::IndirectCall,
+        BranchKind::Return,
+    ];
+    let (call_stack, any) = (input.below(3) == 0, input.below(128) as u8);
+    rig.filter = input.maybe(|input| BranchFilter {
+        rings: Rings::ALL,
+        kinds: match call_stack {
+            true => calls.map(BranchKind::bit).iter().sum(),
+            false => input.choose(&[BranchFilter::ALL_KINDS, any]),
+        },
+        call_stack,
+        depth: input.choose(&[8, 32]),
+    });
+}
+
 /// Stops the copy anywhere. The program has to be in the same state after as many instructions.
 fn compare(input: &mut Input) -> u64 {
-    let base = input.choose(&[0x40_0000, 0x7fff_f7dd_0000]);
+    let base = input.choose(&[0x50_0000, 0x7fff_f7dd_0000]);
+    let origin = input.choose(&[Origin::File, Origin::RunTime]);
     let offset = input.choose(&[0, PAGE_SIZE - 200]) + input.below(64);
-    let (code, values) = (program(input, offset), [input.number(), input.number()]);
-    let [mut copied, mut own] = [(); 2].map(|()| {
-        let mut rig = Rig::new(base);
-        rig.vcpu.poke(base + offset, &code);
-        rig.vcpu.cpu.rip = base + offset;
-        [
-            rig.vcpu.cpu.registers.general[0],
-            rig.vcpu.cpu.registers.general[2],
-        ] = values;
-        rig
-    });
-    let chosen = input.word() | 1;
-    copied.kinds = Vec::from_iter(
-        (0..KINDS.len())
-            .filter(|n| chosen >> n & 1 != 0)
-            .map(|n| KINDS[n]),
+    let [mut copied, mut own] = [(); 2].map(|()| Rig::new(base, origin));
+    program_pmu(&mut copied, input);
+    own.filter = copied.filter;
+    let (code, values) = (
+        program(input, offset, origin),
+        [input.number(), input.number()],
     );
+    for rig in [&mut copied, &mut own] {
+        rig.vcpu.poke(base + offset, &code);
+        let Cpu { rip, registers, .. } = &mut rig.vcpu.cpu;
+        (*rip, [registers.general[0], registers.general[2]]) = (base + offset, values);
+    }
     // A stay of a few steps may get nowhere.
     let lengths = [0; 7].map(|_| input.below(24));
-    for steps in lengths.into_iter().chain([100]).cycle() {
+    for steps in lengths.into_iter().chain([1000]).cycle() {
         if copied.advance(steps).is_none() {
             break;
         }
@@ -219,7 +162,8 @@ fn compare(input: &mut Input) -> u64 {
         }
         let state = |rig: &Rig| (rig.vcpu.cpu.rip, rig.vcpu.cpu.registers.general);
         assert_eq!(state(&copied), state(&own), "{code:02x?}");
-        for number in (0..KINDS.len()).filter(|number| chosen >> number & 1 != 0) {
+        assert_eq!(copied.branches, own.branches);
+        for number in (0..KINDS.len()).filter(|number| copied.periods[*number].is_some()) {
             assert_eq!(
                 copied.counts[number], own.counts[number],
                 "{:?}",
@@ -231,22 +175,38 @@ fn compare(input: &mut Input) -> u64 {
     let flags = |rig: &Rig| rig.vcpu.cpu.registers.rflags & !RFLAGS_AF;
     assert_eq!(flags(&copied), flags(&own));
     // Below the stack pointer, a stop may have left half a return address.
-    assert!(copied.data(base)[..0xe00] == own.data(base)[..0xe00]);
+    let [found, expected] = [&copied, &own].map(|rig| {
+        let mut bytes = vec![0; DATA as usize + 0xe00];
+        rig.vcpu
+            .linear()
+            .read(base, &mut bytes, Ring::User)
+            .unwrap();
+        bytes
+    });
+    assert!(found == expected);
     own.counts[0]
 }
 
 /// Runs any bytes, from anywhere in the copy, whose memory the guest writes to.
 fn meddle(input: &mut Input) {
-    let (base, mut rig) = (0x40_0000, Rig::new(0x40_0000));
+    let base = 0x50_0000;
+    let mut rig = Rig::new(base, input.choose(&[Origin::File, Origin::RunTime]));
+    program_pmu(&mut rig, input);
+    let own = rig.vcpu.cpu;
     rig.vcpu.poke(base + PAGE_SIZE - 64, input.take(128));
     for _ in 0..8 {
+        rig.vcpu.cpu.registers.rflags = own.registers.rflags;
         rig.vcpu.cpu.rip = base + PAGE_SIZE - 64 + input.below(128);
         let Start::Copy(detour) = rig.start() else {
             continue;
         };
-        let (jump, value) = (input.maybe(|input| input.below(512)), input.number());
-        let place = u64::from(input.choose(&[0, SAVED, FRAME, CODE])) + input.below(256);
-        rig.stay(detour, input.below(64), |vcpu| {
+        let (jump, value) = (
+            input.maybe(|input| input.below(3) * PAGE_SIZE + input.below(512)),
+            input.number(),
+        );
+        let place = u64::from(input.choose(&[0, SAVED, BUDGETS, LOG_HEAD, LOG, FRAME, CODE]))
+            + input.below(256);
+        let left = rig.stay(detour, input.below(64), |vcpu| {
             let may_write = |offset| {
                 vcpu.linear()
                     .translate(BASE + offset, Access::Write, Ring::User)
@@ -262,10 +222,11 @@ fn meddle(input: &mut Input) {
         });
         let Cpu { rip, registers, .. } = rig.vcpu.cpu;
         assert!(matches!(rip.cast_signed() >> 47, 0 | -1));
-        assert_eq!(
-            registers.rflags & !(RFLAGS_STATUS | RFLAGS_DF),
-            RFLAGS_IF | 2
-        );
+        // Ring 0 is reached only at the kernel's own entry points.
+        let in_kernel = left.context.selectors != own.selectors;
+        assert!(!in_kernel || [KERNEL_CODE, PAGE_FAULT_HANDLER].contains(&rip));
+        let others = registers.rflags & !(RFLAGS_STATUS | RFLAGS_DF);
+        assert_eq!(others, if in_kernel { 2 } else { RFLAGS_IF | 2 });
     }
 }
 

@@ -8,15 +8,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use kvm_bindings::kvm_userspace_memory_region;
 use vm_memory::{
     GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
+    VolatileMemory, VolatileSlice,
 };
 
-use crate::guest::Physical;
+use super::images::Witnesses;
 use crate::sys::{discard, keep_pages_small};
 
 pub(super) const LARGE_PAGE: u64 = 2 << 20;
 /// The address spaces that one vCPU keeps a copy of, and the bytes for each.
 pub(super) const SPACES: usize = 16;
-pub(super) const SPACE_SIZE: u64 = 16 << 20;
+pub(super) const SPACE_SIZE: u64 = 32 << 20;
 
 /// Memory in which [`Counters::Exact`](crate::Counters::Exact) keeps a counting copy of the guest's
 /// programs. A long run is far quicker there than when it is followed.
@@ -31,6 +32,7 @@ struct Pool {
     memory: GuestMemoryMmap,
     /// The addresses of the areas that no vCPU has.
     free: Mutex<Vec<u64>>,
+    witnesses: Witnesses,
 }
 
 impl TranslatorMemory {
@@ -50,6 +52,7 @@ impl TranslatorMemory {
         let this = Self(Arc::new(Pool {
             memory: memory.map_err(io::Error::other)?,
             free: Mutex::new(areas.collect()),
+            witnesses: Witnesses::default(),
         }));
         keep_pages_small(this.mapping());
         Ok(this)
@@ -74,6 +77,10 @@ impl TranslatorMemory {
     #[cfg(any(test, fuzzing))]
     pub(super) fn guest_memory(&self) -> &GuestMemoryMmap {
         &self.0.memory
+    }
+
+    pub(super) fn witnesses(&self) -> &Witnesses {
+        &self.0.witnesses
     }
 
     /// One vCPU's share, if any is left.
@@ -125,30 +132,28 @@ pub(super) struct Part<'a> {
 }
 
 impl Part<'_> {
+    fn start(&self) -> usize {
+        (self.address - self.owner.mapping().start_addr().0) as usize
+    }
+
+    fn slice(&self, offset: u32, len: usize) -> VolatileSlice<'_> {
+        assert!(offset as usize + len <= SPACE_SIZE as usize);
+        let region: &vm_memory::MmapRegion = self.owner.mapping();
+        (region.get_slice(self.start() + offset as usize, len)).expect("it lies in the region")
+    }
+
     pub(super) fn write(self, offset: u32, bytes: &[u8]) {
-        let written = Physical::write(
-            &self.owner.0.memory,
-            self.address + u64::from(offset),
-            bytes,
-        );
-        debug_assert!(written.is_ok() && u64::from(offset) + bytes.len() as u64 <= SPACE_SIZE);
+        self.slice(offset, bytes.len()).copy_from(bytes);
     }
 
     pub(super) fn read<const N: usize>(self, offset: u32) -> [u64; N] {
-        let mut words = [[0; 8]; N];
-        let address = self.address + u64::from(offset);
-        let read = Physical::read(&self.owner.0.memory, address, words.as_flattened_mut());
-        debug_assert!(read.is_ok());
-        words.map(u64::from_le_bytes)
+        let mut words = [0; N];
+        self.slice(offset, 8 * N).copy_to(&mut words);
+        words
     }
 
     /// Fills it with zeros, and gives its pages back to the host.
     pub(super) fn wipe(self) {
-        let mapping = self.owner.mapping();
-        discard(
-            mapping,
-            (self.address - mapping.start_addr().0) as usize,
-            SPACE_SIZE as usize,
-        );
+        discard(self.owner.mapping(), self.start(), SPACE_SIZE as usize);
     }
 }

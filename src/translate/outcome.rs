@@ -1,14 +1,23 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What the translator tells its caller.
+//! What the translator and its caller tell each other.
 
-use crate::guest::Detour;
-use crate::sample::Registers;
+use std::ops::Range;
 
-/// No stay in the copy counts this many events. It lasts milliseconds.
-pub(crate) const MOST_EVENTS: u64 = 1 << 32;
+use crate::guest::{Context, Detour};
+use crate::sample::{Branch, BranchFilter, CounterId};
+use crate::spec::event::EventKind;
+use crate::trace::Step;
 
-/// How a vCPU in ring 3 is to go on.
+/// What a stay in the copy has to observe.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Needs {
+    /// For each running counter, its event and the number of those up to its overflow.
+    pub(crate) counters: [Option<(EventKind, u64)>; CounterId::COUNT],
+    pub(crate) branches: Option<BranchFilter>,
+}
+
+/// How a program is to go on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Start {
     Copy(Detour),
@@ -18,11 +27,34 @@ pub(crate) enum Start {
     Never,
 }
 
-/// The program's own state, after a stay in the copy.
-#[derive(Clone, Copy, Debug)]
+/// Where a stay has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// At one of the program's instructions.
+    Program,
+    /// In the kernel, at a page fault's handler or still before the return to the program.
+    Kernel,
+    /// At the kernel's entry point, after this SYSCALL, which is yet to be counted.
+    SystemCall(Step),
+    /// Outside the copy, where the vCPU may have run uncounted.
+    Strayed,
+}
+
+/// What a stay has done to the branch stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct History {
+    /// The ages of the earlier entries that are left.
+    pub(crate) kept: Range<usize>,
+    /// The entries on top of those, oldest first.
+    pub(crate) added: Vec<Branch>,
+}
+
+/// The guest's own state, after a stay in the copy.
+#[derive(Clone, Debug)]
 pub(crate) struct Left {
-    pub(crate) rip: u64,
-    pub(crate) registers: Registers,
-    /// The vCPU was found outside the copy, where it may have run uncounted.
-    pub(crate) strayed: bool,
+    pub(crate) context: Context,
+    pub(crate) ending: Ending,
+    /// The program's next instruction.
+    pub(crate) pc: u64,
+    pub(crate) history: Option<History>,
 }

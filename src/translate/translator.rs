@@ -2,59 +2,38 @@
 
 //! Takes one vCPU into the copy of its address space, and brings it back.
 
-use super::assembler::Reason;
-use super::block::Copier;
-use super::layout::{self, BASE, FRAME, HANDLER, SAVED, TOTALS};
-use super::memory::{Area, SPACES, TranslatorMemory};
-use super::outcome::{Left, MOST_EVENTS, Start};
-use super::pages::Pages;
-use super::space::Space;
-use super::tally::{KINDS, Tallies, number_of};
-use crate::guest::{Cpu, Vcpu};
-use crate::sample::Ring;
+use zerocopy::IntoBytes;
+
+use super::history;
+use super::layout::{self, BUDGETS, RESUME, linear};
+use super::marks::Reason;
+use super::memory::TranslatorMemory;
+use super::outcome::{Ending, Left, Needs, Start};
+use super::pages::Guest;
+use super::spaces::{Doubt, Spaces};
+use super::stay::Stay;
+use super::tally::{Allowance, KINDS, number_of};
+use crate::guest::{Context, Cpu, SystemCalls, Vcpu};
+use crate::sample::{BranchKind, Ring};
 use crate::spec::event::EventKind;
-use crate::spec::x86::{
-    CR4_LA57, MAX_INSTRUCTION_LEN, PTE_ADDRESS, RAX, RFLAGS_AC, RFLAGS_DF, RFLAGS_RF,
-    RFLAGS_STATUS, RFLAGS_TF, RSP,
-};
+use crate::spec::x86::{RAX, RDI, RFLAGS_AC, RFLAGS_TF};
+use crate::trace::Step;
 
-/// The bytes of the host's memory that all copies may take. The least recently used go first.
-const MOST_MEMORY: usize = 48 << 20;
-
-/// An address at which any program faults.
-const NOWHERE: u64 = u64::MAX;
-
-/// How much may have happened to a program's code since the vCPU left its copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Doubt {
-    None,
-    /// The kernel has served a fault or an interrupt.
-    Mappings,
-    /// There was a system call, a switch of tasks or a serializing instruction.
-    Contents,
-}
-
-/// A stay in the copy.
-struct Stay {
-    space: usize,
-    cr3: u64,
-    /// The vCPU before it.
-    from: Cpu,
-}
+/// Linux's system calls that write to the descriptor in RDI: `write`, `pwrite64`, `writev`, `pwritev`
+/// and `pwritev2`.
+const WRITES: [u64; 5] = [1, 18, 20, 296, 328];
+const STANDARD_ERROR: u64 = 2;
 
 pub(crate) struct Translator {
     memory: TranslatorMemory,
-    /// Taken when it is first needed.
-    area: Option<Area>,
-    copier: Copier,
-    spaces: [Option<Space>; SPACES],
-    /// All that the guest has counted so far. Its counters may take turns.
-    tallies: Tallies,
-    stays: u64,
+    /// Made when they are first needed.
+    spaces: Option<Spaces>,
     stay: Option<Stay>,
     doubt: Doubt,
-    /// The address at which the vCPU last stopped by itself, and why.
-    stopped: Option<(u64, Reason)>,
+    /// Read again after each switch of tasks.
+    system_calls: Option<SystemCalls>,
+    /// Where the vCPU last stopped by itself, why, and whether an indirect branch led there.
+    stopped: Option<(u64, Reason, bool)>,
     counted: [u64; KINDS.len()],
 }
 
@@ -62,21 +41,28 @@ impl Translator {
     pub(crate) fn new(memory: TranslatorMemory) -> Self {
         Self {
             memory,
-            area: None,
-            copier: Copier::new(),
-            spaces: [const { None }; SPACES],
-            tallies: Tallies::default(),
-            stays: 0,
+            spaces: None,
             stay: None,
             doubt: Doubt::Contents,
+            system_calls: None,
             stopped: None,
             counted: [0; KINDS.len()],
         }
     }
 
-    /// Says that any code may have changed.
+    /// Says that another task may have run.
     pub(crate) fn distrust(&mut self) {
-        self.doubt = Doubt::Contents;
+        (self.doubt, self.system_calls) = (Doubt::Contents, None);
+    }
+
+    /// Takes note of `steps` that the program has run itself.
+    pub(crate) fn follow(&mut self, steps: &[Step]) {
+        if steps
+            .last()
+            .is_some_and(|step| step.kind == Some(BranchKind::Far))
+        {
+            self.doubt = Doubt::Contents;
+        }
     }
 
     /// The events of `kind` in the last stay.
@@ -84,183 +70,165 @@ impl Translator {
         number_of(kind).map_or(0, |number| self.counted[number])
     }
 
-    /// Readies a copy of the code at which `vcpu` stands, which counts instructions and `kinds`.
-    pub(crate) fn start(
-        &mut self,
-        vcpu: &dyn Vcpu,
-        kinds: impl Iterator<Item = EventKind>,
-    ) -> Start {
-        let numbers = kinds.chain([EventKind::Instructions]).filter_map(number_of);
-        numbers.for_each(|number| self.tallies.0 |= 1 << number);
-        let Some(start) = self.try_start(vcpu) else {
-            self.distrust();
-            return Start::Never;
-        };
-        self.open_interrupts();
-        start
+    /// Readies a copy for `program`, which `vcpu` runs or is about to return to.
+    pub(crate) fn start(&mut self, vcpu: &dyn Vcpu, program: &Cpu, needs: &Needs) -> Start {
+        self.try_start(vcpu, program, needs).unwrap_or(Start::Never)
     }
 
-    fn try_start(&mut self, vcpu: &dyn Vcpu) -> Option<Start> {
-        let (cpu, guest) = (vcpu.cpu(), vcpu.physical());
-        let reason = self
-            .stopped
-            .take()
-            .filter(|(pc, _)| *pc == cpu.rip)
-            .map(|(_, reason)| reason);
-        let traps = cpu.registers.rflags & (RFLAGS_TF | RFLAGS_AC) != 0;
-        if (cpu.ring, cpu.bitness) != (Ring::User, 64) || traps || vcpu.breakpoints() != [None; 4] {
+    fn try_start(&mut self, vcpu: &dyn Vcpu, program: &Cpu, needs: &Needs) -> Option<Start> {
+        let stopped = self.stopped.take().filter(|(pc, ..)| *pc == program.rip);
+        let (reason, as_target) = (
+            stopped.map(|stop| stop.1),
+            stopped.is_some_and(|stop| stop.2),
+        );
+        let traps = program.registers.rflags & (RFLAGS_TF | RFLAGS_AC) != 0;
+        let has_odd_depth = needs
+            .branches
+            .is_some_and(|filter| !filter.depth.is_power_of_two());
+        if program.bitness != 64 || traps || has_odd_depth || vcpu.breakpoints() != [None; 4] {
             return None;
         }
+        let (allowance, style) = Allowance::of(needs)?;
+        self.system_calls = self.system_calls.or_else(|| SystemCalls::of(vcpu));
+        let system_calls =
+            (self.system_calls).filter(|calls| calls.selectors(Ring::User) == program.selectors)?;
         if matches!(reason, Some(Reason::Fault | Reason::Unusual)) {
             return Some(Start::AfterOneStep);
         }
-        let number = self.current_space(vcpu)?;
-        let (space, part) = (
-            self.spaces[number].as_mut()?,
-            self.area.as_ref()?.part(number),
-        );
-        let as_target = reason == Some(Reason::Indirect);
-        if as_target || space.block(cpu.rip, false).is_none() {
-            space.pages.add(cpu.rip, cpu.paging, guest).then_some(())?;
-            // The instruction may end in the next page.
-            space
-                .pages
-                .add(cpu.rip + MAX_INSTRUCTION_LEN as u64, cpu.paging, guest);
-            space.extend(cpu.rip, as_target, &mut self.copier, part);
+
+        if self.spaces.is_none() {
+            self.spaces = self.memory.lease().map(Spaces::new);
         }
-        let Some(block) = space.block(cpu.rip, false).filter(|block| !block.is_empty) else {
-            self.distrust();
+        let (spaces, guest) = (self.spaces.as_mut()?, guest(&self.memory, vcpu, program));
+        spaces.select(
+            style,
+            std::mem::replace(&mut self.doubt, Doubt::Mappings),
+            guest,
+        );
+        let entry = spaces.entry(program.rip, reason, as_target, guest);
+        let Some(entry) = entry else {
             return Some(Start::AfterOneStep);
         };
-        let detour = layout::detour(part, block.offset, cpu.paging, guest)?;
-        part.write(SAVED, &[0; 8 * (16 + KINDS.len())]);
+        let (space, part) = spaces.current()?;
+        let detour = layout::detour(part, entry, (vcpu.cpu(), program), guest.memory)?;
+        part.write(BUDGETS, allowance.budgets().as_bytes());
+        if let Some(filter) = &space.out.style.branches {
+            history::reset(filter, part);
+        }
         self.stay = Some(Stay {
-            space: number,
             cr3: detour.cr3,
-            from: *cpu,
+            origin: *vcpu.cpu(),
+            program: *program,
+            system_calls,
+            allowance,
         });
         Some(Start::Copy(detour))
     }
 
-    /// The number of the copy for the vCPU's address space, which is up to date and has room.
-    fn current_space(&mut self, vcpu: &dyn Vcpu) -> Option<usize> {
-        if self.area.is_none() {
-            self.area = self.memory.lease();
-        }
-        let (area, paging) = (self.area.as_ref()?, vcpu.cpu().paging);
-        let root = paging.cr3 & PTE_ADDRESS;
-        let own = |space: &Option<Space>| space.as_ref().is_some_and(|space| space.root == root);
-        let age = |number: &usize| self.spaces[*number].as_ref().map(|space| space.used);
-        let number = self
-            .spaces
-            .iter()
-            .position(own)
-            .or((0..SPACES).min_by_key(age))?;
-
-        let slot = &mut self.spaces[number];
-        let is_usable = slot.as_mut().is_some_and(|space| {
-            let doubt = if space.used == self.stays {
-                self.doubt
-            } else {
-                Doubt::Contents
-            };
-            let thorough = doubt == Doubt::Contents;
-            (space.root, space.tallies) == (root, self.tallies)
-                && !space.is_full()
-                && space.size() < MOST_MEMORY
-                && (doubt == Doubt::None
-                    || space.pages.are_current(thorough, paging, vcpu.physical()))
-        });
-        if !is_usable {
-            let former = slot.take().filter(|space| space.root == root);
-            let mut pages = former.map_or_else(Pages::default, |space| space.pages);
-            pages.clear();
-            area.part(number).wipe();
-            *slot = Some(Space::new(root, self.tallies, pages, area.part(number)));
-        }
-        (self.stays, self.doubt) = (self.stays + 1, Doubt::None);
-        slot.as_mut()?.used = self.stays;
-
-        while self.spaces.iter().flatten().map(Space::size).sum::<usize>() > MOST_MEMORY {
-            let others = (0..SPACES).filter(|other| *other != number);
-            let ages = others.filter_map(|other| Some((self.spaces[other].as_ref()?.used, other)));
-            let (_, oldest) = ages.min()?;
-            self.spaces[oldest] = None;
-            area.part(oldest).wipe();
-        }
-        Some(number)
+    /// If `vcpu` has stopped only for want of a block, copies that. Returns the instruction pointer and
+    /// the stack pointer with which the stay goes on.
+    pub(crate) fn go_on(&mut self, vcpu: &dyn Vcpu) -> Option<(u64, u64)> {
+        let stay = self
+            .stay
+            .as_ref()
+            .filter(|stay| stay.cr3 == vcpu.cpu().paging.cr3)?;
+        let spaces = self.spaces.as_mut()?;
+        let (space, part) = spaces.current()?;
+        let stop = stay.stop(vcpu.cpu(), space, part);
+        let mark = stop
+            .mark
+            .filter(|mark| stop.by_itself && mark.reason == Reason::Missing)?;
+        let entry = spaces.entry(
+            stop.pc,
+            None,
+            mark.in_rax,
+            guest(&self.memory, vcpu, &stay.program),
+        )?;
+        let (space, part) = spaces.current()?;
+        let offset = if mark.in_rax {
+            space.first_check(stop.pc)
+        } else {
+            entry
+        };
+        Some((
+            linear(RESUME),
+            layout::set_frame(part, offset, &stop.registers),
+        ))
     }
 
-    /// Ends the stay of a vCPU that has stopped as `cpu`. `None` if it is not in the copy.
-    ///
-    /// The program may have written to its saved registers, or jumped anywhere. Whatever comes of that
-    /// is a state that it could have reached in its own code too.
-    pub(crate) fn leave(&mut self, cpu: &Cpu) -> Option<Left> {
+    /// Ends the stay of `vcpu`. `None` if it is not in the copy.
+    pub(crate) fn leave(&mut self, vcpu: &dyn Vcpu) -> Option<Left> {
+        let cpu = vcpu.cpu();
         let stay = self.stay.take().filter(|stay| stay.cr3 == cpu.paging.cr3)?;
-        let (space, part) = (
-            self.spaces[stay.space].as_ref()?,
-            self.area.as_ref()?.part(stay.space),
-        );
-        let (mut rip, mut registers) = (cpu.rip, cpu.registers);
-        let by_itself = rip == layout::linear(HANDLER) && cpu.ring == Ring::Kernel;
-        let mut ring = cpu.ring;
-        if by_itself {
-            let selector;
-            [rip, selector, registers.rflags, registers.general[RSP]] = part.read(FRAME);
-            ring = Ring::of_selector(selector as u16);
+        if Stay::has_not_begun(cpu) {
+            self.counted = [0; KINDS.len()];
+            return Some(Left {
+                context: Context::of(&stay.origin),
+                ending: Ending::Kernel,
+                pc: stay.program.rip,
+                history: None,
+            });
         }
-        if ring == Ring::Kernel {
-            // A stray SYSENTER has loaded addresses of the kernel's, which the program must not learn.
-            (rip, registers.general[RSP]) = (NOWHERE, stay.from.registers.general[RSP]);
-        }
-        let own_flags = RFLAGS_STATUS | RFLAGS_DF;
-        registers.rflags =
-            registers.rflags & own_flags | stay.from.registers.rflags & !(own_flags | RFLAGS_RF);
+        let (space, part) = self.spaces.as_ref()?.current()?;
+        let stop = stay.stop(cpu, space, part);
+        let (program, mark) = (stay.program_at(&stop, part), stop.mark.unwrap_or_default());
+        self.counted = stay.allowance.spent(part.read(BUDGETS), mark.owed);
+        let history = (space.out.style.branches.as_ref())
+            .map(|filter| history::read(filter, &space.out.sites, (mark.unlogged, stop.pc), part));
 
-        let mark = space.mark(rip.wrapping_sub(BASE));
-        let (strayed, mark) = (mark.is_none(), mark.unwrap_or_default());
-        if !strayed {
-            rip = if mark.reason == Reason::Indirect {
-                registers.general[RAX]
-            } else {
-                mark.pc
-            };
-        }
-        let saved: [u64; 16] = part.read(SAVED);
-        for number in (0..16).filter(|number| mark.borrowed >> number & 1 != 0) {
-            registers.general[number] = saved[number];
-        }
-        let totals: [u64; KINDS.len()] = part.read(TOTALS);
-        self.counted = std::array::from_fn(|number| {
-            totals[number].wrapping_add_signed(mark.owed[number].into()) % MOST_EVENTS
-        });
-
-        // A processor refuses to enter a guest at an address that is not canonical.
-        let address_bits = if cpu.paging.cr4 & CR4_LA57 == 0 {
-            48
-        } else {
-            57
-        };
-        if !matches!(rip.cast_signed() >> (address_bits - 1), 0 | -1) {
-            rip = NOWHERE;
-        }
-        self.stopped = by_itself.then_some((rip, mark.reason));
-        self.doubt = match self.stopped {
-            Some((_, Reason::Missing | Reason::Indirect)) if self.doubt < Doubt::Contents => {
-                Doubt::None
+        let reason = stop.by_itself.then_some(mark.reason);
+        let page_fault = stop.page_fault.filter(|_| reason == Some(Reason::Fault));
+        let (context, ending) = match reason {
+            _ if stop.mark.is_none() => (Context::of(&program), Ending::Strayed),
+            Some(Reason::SystemCall) => {
+                let general = program.registers.general;
+                if WRITES.contains(&general[RAX]) && general[RDI] > STANDARD_ERROR {
+                    self.doubt = Doubt::Contents;
+                }
+                let context = stay.system_calls.enter(&program);
+                (
+                    context,
+                    Ending::SystemCall(system_call(program.rip, context.rip)),
+                )
             }
-            Some((_, Reason::Unusual)) => Doubt::Contents,
-            _ => self.doubt,
+            _ => page_fault
+                .and_then(|fault| fault.deliver(&program, vcpu.physical(), &stay.system_calls))
+                .map_or((Context::of(&program), Ending::Program), |context| {
+                    (context, Ending::Kernel)
+                }),
         };
+        if reason == Some(Reason::Unusual) {
+            self.doubt = Doubt::Contents;
+        }
+        let stopped = reason.filter(|_| matches!(ending, Ending::Program | Ending::Strayed));
+        self.stopped =
+            stopped.map(|reason| (stop.pc, reason, mark.in_rax && reason == Reason::Missing));
         Some(Left {
-            rip,
-            registers,
-            strayed,
+            context,
+            ending,
+            pc: stop.pc,
+            history,
         })
     }
+}
 
-    /// Says that the kernel may run before the next start.
-    pub(crate) fn open_interrupts(&mut self) {
-        self.doubt = self.doubt.max(Doubt::Mappings);
+fn guest<'a>(memory: &'a TranslatorMemory, vcpu: &'a dyn Vcpu, program: &Cpu) -> Guest<'a> {
+    Guest {
+        memory: vcpu.physical(),
+        paging: program.paging,
+        witnesses: memory.witnesses(),
+    }
+}
+
+fn system_call(pc: u64, entry_point: u64) -> Step {
+    Step {
+        pc,
+        next: entry_point,
+        len: SystemCalls::LEN,
+        ring: Ring::User,
+        next_ring: Ring::Kernel,
+        kind: Some(BranchKind::Far),
+        taken: true,
+        ..Step::default()
     }
 }

@@ -4,6 +4,7 @@
 //!
 //! Usage: `cargo bench --workspace --bench cost [-- GROUP...]`
 
+mod counting;
 mod guest;
 mod machine;
 mod table;
@@ -13,12 +14,28 @@ use std::env;
 use std::process::ExitCode;
 
 use table::Table;
+use vm_pmu_guest_tests::translator_footprint;
 
 /// How often each figure is measured.
 const ROUNDS: usize = 5;
 
+/// The same for the translator's rows, which take so long that `$VM_PMU_ROUNDS` may ask for fewer.
+fn rounds() -> usize {
+    let parse = |text: String| text.parse().expect("VM_PMU_ROUNDS is not a number");
+    env::var("VM_PMU_ROUNDS").map_or(ROUNDS, parse)
+}
+
 /// The groups of rows.
-const GROUPS: [&str; 6] = ["samples", "exact", "traps", "idle", "rates", "memory"];
+const GROUPS: [&str; 8] = [
+    "samples",
+    "exact",
+    "counting",
+    "cachegrind",
+    "traps",
+    "idle",
+    "rates",
+    "memory",
+];
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args().skip(1).collect();
@@ -50,6 +67,17 @@ fn main() -> ExitCode {
     }
     if wanted("exact") {
         guest::exact(&mut table);
+    }
+    if wanted("counting") || wanted("cachegrind") {
+        counting::report(&mut table, wanted("cachegrind"));
+    }
+    if wanted("memory") {
+        let [small, large] = translator_footprint();
+        table.row(
+            "The translator's memory for 2 MiB of code, MiB",
+            &[vec![small]],
+        );
+        table.row("For 20 MiB", &[vec![large]]);
     }
     if wanted("idle") {
         clock.idle(&mut table);

@@ -2,6 +2,7 @@
 
 //! Medians with their spread, as Markdown.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use vm_pmu_guest_tests::TEXT_PROGRAMS;
@@ -22,14 +23,22 @@ fn number(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-/// The rows with a column for each program, then those with one figure.
+/// The rows, by the names of their columns.
 #[derive(Default)]
-pub struct Table([String; 2]);
+pub struct Table(BTreeMap<Vec<&'static str>, String>);
 
 impl Table {
-    /// Adds a row. Each of `cells` has a value for each round.
+    /// Adds a row with one result, or one for each of BusyBox's programs.
     pub fn row(&mut self, measure: &str, cells: &[Vec<f64>]) {
-        let text = &mut self.0[usize::from(cells.len() == 1)];
+        match cells {
+            [_] => self.row_of(&["Result"], measure, cells),
+            _ => self.row_of(&TEXT_PROGRAMS.map(|(name, ..)| name), measure, cells),
+        }
+    }
+
+    /// Each of `cells` has a value for each round.
+    pub fn row_of(&mut self, columns: &[&'static str], measure: &str, cells: &[Vec<f64>]) {
+        let text = self.0.entry(columns.to_vec()).or_default();
         *text += &format!("| {measure} |");
         for values in cells {
             let extreme = |pick| number(values.iter().copied().reduce(pick).unwrap());
@@ -38,7 +47,10 @@ impl Table {
                 extreme(f64::min as fn(_, _) -> _),
                 extreme(f64::max),
             );
-            *text += &format!(" {} ({least}–{most}) |", number(middle));
+            *text += &match least == most {
+                true => format!(" {least} |"),
+                false => format!(" {} ({least}–{most}) |", number(middle)),
+            };
         }
         text.push('\n');
     }
@@ -46,13 +58,10 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let columns: [&[_]; 2] = [&TEXT_PROGRAMS.map(|(name, ..)| name), &["Result"]];
-        for (rows, columns) in self.0.iter().zip(columns) {
-            if !rows.is_empty() {
-                writeln!(f, "| Measure | {} |", columns.join(" | "))?;
-                writeln!(f, "|{}", "---|".repeat(1 + columns.len()))?;
-                writeln!(f, "{rows}")?;
-            }
+        for (columns, rows) in self.0.iter().rev() {
+            writeln!(f, "| Measure | {} |", columns.join(" | "))?;
+            writeln!(f, "|{}", "---|".repeat(1 + columns.len()))?;
+            writeln!(f, "{rows}")?;
         }
         Ok(())
     }

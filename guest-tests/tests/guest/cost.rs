@@ -17,8 +17,11 @@ const SAMPLES: &[&str] = &["samples"];
 
 fn guest(plan: Plan, counters: &str) -> Plan {
     plan.options(["--counters", counters, "--cpus", "1", "--copy", TEXTS])
-        .options(["--no-translator"])
         .workloads(["measure", "mixed", "skew", "unswitched"])
+}
+
+fn traced(plan: Plan) -> Plan {
+    guest(plan, "exact").options(["--no-translator"])
 }
 
 static CLOCK: Suite = Suite::new("cheap-clock", |plan| {
@@ -64,7 +67,7 @@ const SLOW: &[&str] = &["awk", "gzip", "bzip2"];
 
 static EXACT: Suite = Suite::new("cheap-exact", |plan| {
     let count = measure_programs("perf stat -e instructions:u --", Some(2000));
-    repeatable(guest(plan, "exact"), QUICK, 200)
+    repeatable(traced(plan), QUICK, 200)
         .case("count", count)
         .case(
             "mixed",
@@ -75,15 +78,19 @@ static EXACT: Suite = Suite::new("cheap-exact", |plan| {
 const NO_INTERPRETER: [&str; 2] = ["--no-look-ahead", "--no-bursts"];
 
 static STEPPED: Suite = Suite::new("cheap-stepped", |plan| {
-    repeatable(guest(plan, "exact").options(NO_INTERPRETER), QUICK, 200)
+    repeatable(traced(plan).options(NO_INTERPRETER), QUICK, 200)
 });
 
 static EXACT_SLOW: Suite = Suite::new("cheap-exact-slow", |plan| {
-    repeatable(guest(plan, "exact"), SLOW, 200)
+    repeatable(traced(plan), SLOW, 200)
 });
 
 static STEPPED_SLOW: Suite = Suite::new("cheap-stepped-slow", |plan| {
-    repeatable(guest(plan, "exact").options(NO_INTERPRETER), SLOW, 200).timeouts(1500, 3000)
+    repeatable(traced(plan).options(NO_INTERPRETER), SLOW, 200).timeouts(1500, 3000)
+});
+
+static COPIED: Suite = Suite::new("cheap-copied", |plan| {
+    repeatable(guest(plan, "exact"), &[QUICK, SLOW].concat(), 200)
 });
 
 static RACING: Suite = Suite::new("cheap-racing", |plan| {
@@ -204,7 +211,7 @@ fn exact_counts_many_instructions_for_each_exit() {
 }
 
 #[track_caller]
-fn assert_same_samples(ahead: &Suite, stepped: &Suite, programs: &[&str]) {
+fn assert_same_samples(ahead: &Suite, stepped: &Suite, programs: &[&str], only_ahead: &[&str]) {
     for name in programs {
         let [ahead, stepped] = [ahead, stepped].map(|suite| {
             let mut samples = suite
@@ -221,21 +228,31 @@ fn assert_same_samples(ahead: &Suite, stepped: &Suite, programs: &[&str]) {
             assert_eq!(ahead, stepped, "{name}");
         }
     }
-    for total in ["forecasts", "traps_in_bursts"] {
+    for total in only_ahead {
         assert!(ahead.total(total) > 0 && stepped.total(total) == 0);
+    }
+}
+
+const INTERPRETED: &[&str] = &["forecasts", "traps_in_bursts"];
+
+#[test]
+#[ignore = "long"]
+fn the_translator_and_the_tracer_give_the_same_samples() {
+    for (traced, programs) in [(&EXACT, QUICK), (&EXACT_SLOW, SLOW)] {
+        assert_same_samples(&COPIED, traced, programs, &["instructions_in_copies"]);
     }
 }
 
 #[test]
 #[ignore = "long"]
 fn looking_ahead_and_stepping_agree() {
-    assert_same_samples(&EXACT, &STEPPED, QUICK);
+    assert_same_samples(&EXACT, &STEPPED, QUICK, INTERPRETED);
 }
 
 #[test]
 #[ignore = "long"]
 fn looking_ahead_and_stepping_agree_on_the_other_programs() {
-    assert_same_samples(&EXACT_SLOW, &STEPPED_SLOW, SLOW);
+    assert_same_samples(&EXACT_SLOW, &STEPPED_SLOW, SLOW, INTERPRETED);
 }
 
 #[test]

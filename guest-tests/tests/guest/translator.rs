@@ -4,26 +4,49 @@
 
 use std::process::Command;
 
-use vm_pmu_guest_tests::{ALL_EXITS, Measurement, Plan, Suite, TEXT_PROGRAMS, TEXTS, workload};
+use vm_pmu_guest_tests::{
+    ALL_EXITS, Branch, Measurement, Plan, Program, Suite, TEXT_PROGRAMS, TEXTS, python_library,
+    scratch, translator_footprint, workload,
+};
 
-use crate::models::SPR_EXACT_ONCE;
+use crate::models::{RECORD, SPR_EXACT_ONCE};
 
 const STAT: &str = "perf stat -x ';' -e instructions:u";
+const LIBM: &str = "/lib/x86_64-linux-gnu/libm.so.6";
+const PERIOD: u64 = 1_000_003;
 const ROUNDS: [u64; 2] = [10_000_000, 30_000_000];
 
 pub fn cases(plan: Plan) -> Plan {
     let countdowns =
         ROUNDS.map(|rounds| format!("taskset 1 measure run {STAT} countdown {rounds}"));
-    plan.workloads(["changing", "countdown", "measure"])
-        // Pages that keep changing go to the tracer, which loses counts if two vCPUs race.
-        .case("changing", format!("taskset 1 {STAT} changing"))
-        .case("countdown", countdowns.join("\n"))
+    plan.workloads([
+        "changing",
+        "countdown",
+        "measure",
+        "reload_dynamic",
+        "restartable",
+        "ticked",
+    ])
+    .options(["--copy", LIBM])
+    .case("changing", format!("{STAT} changing"))
+    .case("reload_dynamic", format!("{STAT} reload_dynamic"))
+    .case("restartable", format!("{STAT} restartable"))
+    .case("ticked", format!("{STAT} $(which ticked)"))
+    .case(
+        "sampled",
+        format!(
+            "taskset 1 measure run {RECORD} -e instructions:upp -b -c {PERIOD} countdown {}",
+            ROUNDS[1]
+        ),
+    )
+    .case("countdown", countdowns.join("\n"))
 }
 
 #[track_caller]
 fn assert_native_output(guest: &Suite, case: &str, arguments: &[&str]) {
     let native = Command::new(workload(case))
         .args(arguments)
+        .current_dir(scratch(&format!("native-{case}")))
         .output()
         .unwrap();
     assert!(native.status.success() && !native.stdout.is_empty());
@@ -35,6 +58,65 @@ fn assert_native_output(guest: &Suite, case: &str, arguments: &[&str]) {
 #[test]
 fn code_that_changes_is_never_run_as_it_was() {
     assert_native_output(&SPR_EXACT_ONCE, "changing", &[]);
+}
+
+#[test]
+fn a_library_that_is_replaced_at_its_address_runs_anew() {
+    assert_native_output(&SPR_EXACT_ONCE, "reload_dynamic", &[]);
+}
+
+#[test]
+fn a_preempted_restartable_sequence_is_restarted() {
+    assert_eq!(
+        SPR_EXACT_ONCE.passed("restartable").stdout_text(),
+        "40000, restarted\n"
+    );
+}
+
+#[test]
+fn signals_at_any_instruction_change_neither_the_result_nor_the_count() {
+    let (case, native) = (
+        SPR_EXACT_ONCE.passed("ticked"),
+        Command::new(workload("ticked")).output(),
+    );
+    assert_eq!(case.stdout[..8], native.unwrap().stdout[..8]);
+    let signals = u64::from_le_bytes(case.stdout[8..].try_into().unwrap());
+    assert!(signals > 0);
+    let fixed = Program::workload("ticked").symbol("known_fixed");
+    assert_eq!(case.stat().count("instructions:u"), fixed + 4 * signals);
+}
+
+#[test]
+fn samples_with_branches_leave_all_but_their_last_instructions_to_the_copy() {
+    let case = SPR_EXACT_ONCE.passed("sampled");
+    let (recording, run) = (
+        case.recording(),
+        &Measurement::parse(&case.stdout_text())[0],
+    );
+    let samples = recording.samples();
+    // The loop is 180 instructions short of a whole period, and libc's start makes up for those.
+    assert_eq!(samples.len() as u64, (2 * ROUNDS[1]).div_ceil(PERIOD));
+    // The period is odd, so the samples take turns on the loop's two instructions.
+    assert!(
+        samples
+            .windows(3)
+            .all(|three| three[0].ip == three[2].ip && three[0].ip != three[1].ip)
+    );
+    let stacks = recording.branch_stacks();
+    let is_the_loop = |branch: &Branch| {
+        (branch.from, branch.to)
+            == (
+                samples[0].ip.max(samples[1].ip),
+                samples[0].ip.min(samples[1].ip),
+            )
+    };
+    assert!(stacks.iter().flatten().all(is_the_loop));
+    // A switch of tasks empties the stack, but a moment of the loop fills it.
+    assert!(stacks.iter().filter(|stack| stack.len() == 32).count() > samples.len() / 2);
+    assert!(
+        run.ratio(&["instructions_traced"], &["samples"]) < 120.0,
+        "{run:?}"
+    );
 }
 
 #[test]
@@ -102,4 +184,39 @@ fn the_translator_and_the_tracer_agree_on_real_programs() {
     assert!(
         COPIED.total("instructions_in_copies") > 0 && TRACED.total("instructions_in_copies") == 0
     );
+}
+
+#[test]
+#[ignore = "long"]
+fn gdb_stops_and_steps_as_it_does_uncounted() {
+    // gdb reports the last command's error by a C++ exception.
+    const GDB: &str = "/usr/bin/gdb -nx -batch -ex 'set startup-with-shell off' -ex 'break main' \
+        -ex run -ex 'stepi 5' -ex 'p $pc' -ex 'watch -l *(long *)&sum' -ex 'c 1' -ex 'p $pc' \
+        -ex delete -ex 'break printf' -ex c -ex 'p (long)sum' -ex 'p nothing' -ex 'p 1' \
+        $(which restartable) 2>&1 | grep -E '^([$]|No symbol|New value)'";
+    static GUEST: Suite = Suite::new("translator-gdb", |plan| {
+        plan.options(["--counters", "exact", "--memory", "1G"])
+            .options(
+                ["/usr/bin/gdb", &python_library()]
+                    .into_iter()
+                    .flat_map(|path| ["--copy", path]),
+            )
+            .workloads(["restartable"])
+            .case("plain", GDB)
+            .case("counted", format!("{STAT} -o stat {GDB}"))
+    });
+    let [plain, counted] = ["plain", "counted"].map(|case| GUEST.passed(case).stdout_text());
+    assert!(
+        plain.contains("New value = 1\n") && plain.contains("= 40000\n"),
+        "{plain}"
+    );
+    assert_eq!(counted, plain);
+    assert!(GUEST.total("instructions_in_copies") > 100 * GUEST.total("instructions_traced"));
+}
+
+#[test]
+#[ignore = "long"]
+fn ten_times_the_code_takes_no_more_than_64_mib() {
+    let [small, large] = translator_footprint();
+    assert!(small > 2.0 && large < 64.0, "{small} and {large} MiB");
 }

@@ -6,7 +6,7 @@
 //! retires has been seen. Interrupts come in only while it is parked on a breakpoint at its own next
 //! instruction. The kernel runs freely, up to a breakpoint on its way back.
 //!
-//! While no overflow is near, the vCPU runs the translator's copy between two such stops instead.
+//! Until an overflow is near, the vCPU runs the translator's copy between two such stops instead.
 
 #[cfg(test)]
 mod tests;
@@ -16,13 +16,13 @@ use std::time::{Duration, Instant};
 use super::driver::Driver;
 use super::unmeasured::EventWarnings;
 use crate::device::{Backing, Device, Feature, Program, Source};
-use crate::guest::{Cpu, Detour, Vcpu};
-use crate::sample::{BranchKind, CounterId, CounterSet, Registers, Ring};
+use crate::guest::{Context, Cpu, Detour, Vcpu};
+use crate::sample::{CounterId, CounterSet, Ring};
 use crate::sampling::{Retired, Sampler, Stop, Stopped};
 use crate::spec::event::EventKind;
 use crate::stats::Stats;
 use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch};
-use crate::translate::{Left, MOST_EVENTS, Start, Translator};
+use crate::translate::{Ending, Left, Needs, Start, Translator};
 
 /// How long the guest's interrupts wait for the next chance to come in.
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
@@ -31,10 +31,10 @@ const PARK_STOPS: u32 = 16;
 /// Interrupts also wait while an overflow is this near. The last rounds of a loop take an exit each,
 /// so ticks would gather there, and each lets Linux move the overflow by up to 128 events.
 const NEAR_OVERFLOW: u64 = 256;
-/// A PMI takes up the chance that interrupts get after a sample, so one in this many brings a second.
-/// With a frequency, Linux takes the period from the events since its last tick. A rare tick would
-/// make that leap, and the few samples after it would outweigh all others.
-const SAMPLES_PER_TICK: u32 = 4;
+/// One interrupt takes up the chance that all of them get, so one sample or long stay in the copy out of
+/// this many brings a second. With a frequency, Linux takes the period from the events since its last
+/// tick. A rare tick would make that leap, and the few samples after it would outweigh all others.
+const SECOND_CHANCE_EVERY: u32 = 4;
 
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
@@ -84,7 +84,11 @@ impl Totals {
     /// Whether a counter overflows within this many events.
     fn overflows_within(&self, events: u64) -> bool {
         let mut running = self.running.iter().map(CounterId::index);
-        running.any(|index| self.targets[index].saturating_sub(self.totals[index]) <= events)
+        running.any(|index| self.to_overflow(index) <= events)
+    }
+
+    fn to_overflow(&self, index: usize) -> u64 {
+        self.targets[index].saturating_sub(self.totals[index])
     }
 
     fn running_kinds(&self) -> impl Iterator<Item = (usize, EventKind)> + use<> {
@@ -169,8 +173,8 @@ pub(crate) struct Exact {
     /// When interrupts were last open, and the stops since.
     opened: Instant,
     stops: u32,
-    /// The samples under the rate limit since the timer's tick last got a chance of its own.
-    untimed: u32,
+    /// The samples under the rate limit, and the long stays, since interrupts last got a second chance.
+    first_chances: u32,
     /// When the vCPU was last sent on.
     sent: Option<Instant>,
     /// Whether it has been given more time since.
@@ -193,7 +197,7 @@ impl Exact {
             left: None,
             opened: now,
             stops: 0,
-            untimed: 0,
+            first_chances: 0,
             sent: None,
             reprieved: false,
             stats: Stats::default(),
@@ -205,6 +209,7 @@ impl Exact {
     }
 
     fn lose(&mut self, device: &mut Device) {
+        self.distrust();
         device.break_branches();
         self.counts.warnings.log.once(
             "the guest ran code that the exact source could not follow, so its counts are too low; \
@@ -225,19 +230,48 @@ impl Exact {
         reprieve
     }
 
-    /// Counts what has retired. Returns whether an overflow was served, or `None` if the vCPU is
-    /// still on its way.
+    fn distrust(&mut self) {
+        if let Some(translator) = &mut self.translator {
+            translator.distrust();
+        }
+    }
+
+    /// Takes in what the vCPU has done in the copy, besides counting. Returns a step that ended that.
+    fn come_back(&mut self, left: Left, device: &mut Device) -> Option<Step> {
+        if let Some(history) = left.history {
+            device.keep_branches(history.kept);
+            for branch in &history.added {
+                device.record_branch(branch, &mut self.counts);
+            }
+        }
+        let step = match left.ending {
+            Ending::SystemCall(step) => Some(step),
+            Ending::Program | Ending::Kernel => None,
+            Ending::Strayed => {
+                self.stats.traces_lost += 1;
+                self.lose(device);
+                None
+            }
+        };
+        self.tracer
+            .take_over(left.pc + step.map_or(0, |step| step.len.into()));
+        self.stats.instructions_in_copies += u64::from(step.is_some());
+        step
+    }
+
+    /// Counts what has retired, under the tracer or as the `last` step in the copy. Returns whether an
+    /// overflow was served, or `None` if the vCPU is still on its way.
     fn count(
         &mut self,
-        why: Stop,
-        now: Instant,
+        (why, now): (Stop, Instant),
+        last: Option<Step>,
         vcpu: &dyn Vcpu,
         device: &mut Device,
     ) -> Option<bool> {
         let sighting = self.tracer.observe(vcpu, why != Stop::Breakpoint)?;
         let recording = device.branch_filter().is_some();
         let mut overflowed = None;
-        for step in sighting.steps {
+        for step in sighting.steps.iter().chain(&last) {
             if self.counts.totals.retire(step) {
                 overflowed = Some(*step);
             }
@@ -245,16 +279,8 @@ impl Exact {
                 device.record_branch(&branch, &mut self.counts);
             }
         }
-        let entered_kernel = sighting
-            .steps
-            .last()
-            .is_some_and(|step| step.kind == Some(BranchKind::Far));
-        if let Some(translator) = self
-            .translator
-            .as_mut()
-            .filter(|_| entered_kernel || sighting.lost)
-        {
-            translator.distrust();
+        if let Some(translator) = &mut self.translator {
+            translator.follow(sighting.steps);
         }
         if sighting.lost {
             self.lose(device);
@@ -274,37 +300,48 @@ impl Exact {
         Some(true)
     }
 
-    fn proceed(&mut self, park: bool, vcpu: &dyn Vcpu, device: &mut Device) -> Result<(), Stuck> {
-        let mut rehearsal = self.counts.totals;
-        // The copy takes no samples, and records no branches.
-        let only_counts =
-            !rehearsal.overflows_within(MOST_EVENTS) && device.branch_filter().is_none();
-        let start = match &mut self.translator {
-            Some(translator) if only_counts && !park && vcpu.cpu().ring == Ring::User => {
-                translator.start(vcpu, rehearsal.running_kinds().map(|(_, kind)| kind))
-            }
-            Some(translator) => {
-                translator.open_interrupts();
-                if only_counts {
-                    Start::AfterOneStep
-                } else {
-                    Start::Never
-                }
-            }
-            None => Start::Never,
+    /// Readies the copy, if the vCPU may go on there.
+    fn try_copy(&mut self, vcpu: &dyn Vcpu, device: &Device) -> Option<(Start, Cpu)> {
+        // The copy does not know the events between two branches.
+        let translator = self.translator.as_mut().filter(|_| !device.logs_counts())?;
+        let (program, totals) = (self.tracer.program(vcpu)?, &self.counts.totals);
+        let mut needs = Needs {
+            branches: device.branch_filter(),
+            ..Needs::default()
         };
-        if let Start::Copy(detour) = start {
-            self.tracer.stop();
-            self.detour = Some(detour);
-            return Ok(());
+        for (index, kind) in totals.running_kinds() {
+            needs.counters[index] = Some((kind, totals.to_overflow(index)));
         }
-        let one_step = self.untimed >= SAMPLES_PER_TICK || matches!(start, Start::AfterOneStep);
-        let plan = Plan {
-            kernel: false,
-            interruptible: park,
-            is_last: &mut |step| rehearsal.retire(step) || one_step,
+        Some((translator.start(vcpu, &program, &needs), program))
+    }
+
+    /// Sends the vCPU on. If it is to `park`, interrupts come in first.
+    fn proceed(
+        &mut self,
+        why: Stop,
+        park: bool,
+        vcpu: &dyn Vcpu,
+        device: &mut Device,
+    ) -> Result<(), Stuck> {
+        let parks_next = self.first_chances >= SECOND_CHANCE_EVERY;
+        // The VMM may look at a vCPU that it has stopped, so only a breakpoint leads into the copy.
+        let may_copy = why == Stop::Breakpoint && !park && !parks_next;
+        let start = may_copy.then(|| self.try_copy(vcpu, device)).flatten();
+        let resumed = if let Some((Start::Copy(detour), program)) = start {
+            self.detour = Some(detour);
+            self.tracer.hand_over(vcpu, &program)
+        } else {
+            let one_step = parks_next
+                || matches!(start, Some((Start::AfterOneStep, _)))
+                || why != Stop::Breakpoint && self.translator.is_some();
+            let mut rehearsal = self.counts.totals;
+            let plan = Plan {
+                kernel: false,
+                interruptible: park,
+                is_last: &mut |step| rehearsal.retire(step) || one_step,
+            };
+            self.tracer.proceed(vcpu, plan)?
         };
-        let resumed = self.tracer.proceed(vcpu, plan)?;
         let gap = device.branch_filter().is_some_and(|filter| match resumed {
             Resumed::Directly => false,
             // The guest saves and restores a task's call stack itself.
@@ -330,19 +367,15 @@ impl Driver for Exact {
     }
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
-        let left = self.left.take();
-        if left.is_some_and(|left| left.strayed) {
-            self.stats.traces_lost += 1;
-            self.lose(device);
+        let was_in_copy = self.left.is_some();
+        let last = self
+            .left
+            .take()
+            .and_then(|left| self.come_back(left, device));
+        if matches!(why, Stop::Msr | Stop::Pause) {
+            self.distrust();
         }
-        if let Some(translator) = self
-            .translator
-            .as_mut()
-            .filter(|_| matches!(why, Stop::Msr | Stop::Pause))
-        {
-            translator.distrust();
-        }
-        let was_running = self.tracer.is_running() || left.is_some();
+        let was_running = self.tracer.is_running() || was_in_copy;
         let active = !self.counts.totals.running.is_empty();
         let source = &mut self.counts;
         self.sampler.observe(&mut Stopped {
@@ -353,14 +386,14 @@ impl Driver for Exact {
             source,
         });
         let uneventful = match why {
-            Stop::Kick => left.is_none() && (!was_running || self.may_run_on(now, vcpu)),
+            Stop::Kick => !was_in_copy && (!was_running || self.may_run_on(now, vcpu)),
             Stop::Msr => self.tracer.is_waiting_for_return(),
             _ => false,
         };
         if uneventful || !active && self.tracer.is_idle() {
             return;
         }
-        let Some(served) = self.count(why, now, vcpu, device) else {
+        let Some(served) = self.count((why, now), last, vcpu, device) else {
             return;
         };
         if !was_running {
@@ -377,15 +410,18 @@ impl Driver for Exact {
                 let can_wait = self.stops <= 2 * NEAR_OVERFLOW as u32
                     && self.counts.totals.overflows_within(NEAR_OVERFLOW);
                 let user = vcpu.cpu().ring == Ring::User;
-                let tick_waits = user && was_running && self.untimed >= SAMPLES_PER_TICK;
+                let tick_waits = user && was_running && self.first_chances >= SECOND_CHANCE_EVERY;
                 let interrupt_waits = served || tick_waits || overdue && !can_wait;
                 let is_limited = |counter| device.backlog(counter).skips_periods();
                 if tick_waits {
-                    self.untimed = 0;
-                } else if served && device.running().iter().any(is_limited) {
-                    self.untimed += 1;
+                    self.first_chances = 0;
+                } else if served && device.running().iter().any(is_limited)
+                    || was_in_copy && why == Stop::Kick
+                {
+                    self.first_chances += 1;
                 }
                 self.proceed(
+                    why,
                     user && (interrupt_waits || why != Stop::Breakpoint),
                     vcpu,
                     device,
@@ -418,15 +454,19 @@ impl Driver for Exact {
         self.detour.take()
     }
 
-    fn end_detour(&mut self, cpu: &Cpu) -> Option<(u64, Registers)> {
+    fn extend_detour(&mut self, vcpu: &dyn Vcpu) -> Option<(u64, u64)> {
+        self.translator.as_mut()?.go_on(vcpu)
+    }
+
+    fn end_detour(&mut self, vcpu: &dyn Vcpu) -> Option<Context> {
         let translator = self.translator.as_mut()?;
-        let left = *self.left.insert(translator.leave(cpu)?);
+        let context = self.left.insert(translator.leave(vcpu)?).context;
         let totals = &mut self.counts.totals;
         for (index, kind) in totals.running_kinds() {
             totals.totals[index] += translator.counted(kind);
         }
         self.stats.instructions_in_copies += translator.counted(EventKind::Instructions);
-        Some((left.rip, left.registers))
+        Some(context)
     }
 
     fn take_stats(&mut self) -> Stats {

@@ -144,12 +144,12 @@ fn a_vcpu_that_never_leaves_the_loop_gets_its_interrupts_back() {
 #[test]
 fn the_timer_gets_its_turn_among_dense_samples() {
     let mut guest = Guest::new(1000);
-    guest.exact.untimed = SAMPLES_PER_TICK;
+    guest.exact.first_chances = SECOND_CHANCE_EVERY;
     guest.stop(Stop::Breakpoint, Duration::ZERO);
     assert_eq!(guest.watch.needed[0], Some(USER_CODE + 2));
     guest.go_to(USER_CODE + 2);
     guest.vcpu.cpu.registers.rflags = 4;
     guest.stop(Stop::Breakpoint, Duration::ZERO);
     assert!(!guest.watch.block_interrupts);
-    assert_eq!((guest.tally(), guest.exact.untimed), ((1, 0), 0));
+    assert_eq!((guest.tally(), guest.exact.first_chances), ((1, 0), 0));
 }
