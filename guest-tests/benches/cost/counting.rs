@@ -2,14 +2,14 @@
 
 //! The rows for the translator, from programs of Debian's in a Linux guest.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
+use std::{env, fs};
 
 use vm_pmu_guest_tests::{ALL_EXITS, Measurement, Plan, Suite, python_library, scratch};
 
-use crate::rounds;
+use crate::ROUNDS;
 use crate::table::Table;
 
 /// Each program's name and command. `$I` is the folder of the inputs.
@@ -20,10 +20,11 @@ const LONG: [(&str, &str); 6] = [
     ("Python", "/usr/bin/python3 -S -m tokenize $I/source.py"),
     (
         "cc1",
-        "$CC1 -quiet -O1 -fkeep-inline-functions $I/perl.i -o /dev/null",
+        "$CC1 -quiet -O1 -fkeep-inline-functions -fpreprocessed $I/perl.i -o /dev/null",
     ),
     ("countdown", "countdown 500000000"),
 ];
+const ALSO_SAMPLED: [(&str, &str); 3] = [LONG[0], LONG[2], LONG[5]];
 const SHORT: [(&str, &str); 2] = [
     ("pass", "/usr/bin/python3 -S -c pass"),
     ("sort", "/usr/bin/sort -o sorted $I/text $I/text"),
@@ -58,8 +59,16 @@ const SAMPLED: &str = "perf record -qBN --no-bpf-event -o /tmp/perf.data \
 const CACHEGRIND: &str = "measure cachegrind /usr/bin/valgrind.bin -q --tool=cachegrind \
     --cache-sim=no --cachegrind-out-file=/dev/null";
 
-/// Whether Cachegrind takes its turns too.
-static WITH_CACHEGRIND: OnceLock<bool> = OnceLock::new();
+/// The rounds in which Cachegrind takes its turns too. They are so slow that fewer may be asked for.
+fn cachegrind_rounds() -> usize {
+    let parse = |text: String| {
+        text.parse()
+            .expect("VM_PMU_CACHEGRIND_ROUNDS is not a number")
+    };
+    env::var("VM_PMU_CACHEGRIND_ROUNDS")
+        .map_or(ROUNDS, parse)
+        .min(ROUNDS)
+}
 
 fn inputs() -> &'static PathBuf {
     static DIR: OnceLock<PathBuf> = OnceLock::new();
@@ -103,12 +112,11 @@ static GUEST: Suite = Suite::new("cost-counting", |plan| {
         .options(copies.flat_map(|path: PathBuf| ["--copy".into(), path]))
         .workloads(["measure", "countdown", "calls_32"])
         .timeouts(3000, 30_000);
-    for round in 0..rounds() {
+    for round in 0..ROUNDS {
         for program @ (name, command) in LONG.into_iter().chain(SHORT).chain([NODE, COMPAT]) {
             let mut ways = vec![PLAIN, COUNTED];
-            ways.extend(LONG.contains(&program).then_some(SAMPLED));
-            let compared =
-                ![NODE, COMPAT].contains(&program) && WITH_CACHEGRIND.get() == Some(&true);
+            ways.extend(ALSO_SAMPLED.contains(&program).then_some(SAMPLED));
+            let compared = ![NODE, COMPAT].contains(&program) && round < cachegrind_rounds();
             ways.extend(compared.then_some(CACHEGRIND));
             let runs = String::from_iter(ways.iter().map(|way| format!("{way} {command}\n")));
             let script = format!(
@@ -137,16 +145,18 @@ impl Runs {
     }
 }
 
-/// A figure for each round of `program`.
-fn cell((name, _): (&str, &str), figure: fn(&Runs) -> f64) -> Vec<f64> {
-    let output = |round| GUEST.passed(&format!("{name}-{round}")).stdout_text();
-    Vec::from_iter((0..rounds()).map(|round| figure(&Runs(Measurement::parse(&output(round))))))
+fn runs((name, _): (&str, &str)) -> impl Iterator<Item = Runs> {
+    let output = move |round| GUEST.passed(&format!("{name}-{round}")).stdout_text();
+    (0..ROUNDS).map(move |round| Runs(Measurement::parse(&output(round))))
 }
 
-pub fn report(table: &mut Table, with_cachegrind: bool) {
-    WITH_CACHEGRIND.set(with_cachegrind).unwrap();
+/// A figure for each round of `program`.
+fn cell(program: (&str, &str), figure: fn(&Runs) -> f64) -> Vec<f64> {
+    runs(program).map(|runs| figure(&runs)).collect()
+}
+
+pub fn report(table: &mut Table) {
     let slowdown: fn(&Runs) -> f64 = |runs| runs.ratio("counted", "plain");
-    let lead: fn(&Runs) -> f64 = |runs| runs.ratio("cachegrind", "counted");
     let mut row = |measure, figure| {
         table.row_of(
             &LONG.map(|(name, _)| name),
@@ -160,16 +170,28 @@ pub fn report(table: &mut Table, with_cachegrind: bool) {
     row("Exits for that, thousands", |runs| {
         runs.get("counted").total(ALL_EXITS) / 1e3
     });
-    row("Sampled with branches, against counted", |runs| {
-        runs.ratio("sampled", "counted")
-    });
-    if with_cachegrind {
-        row("Cachegrind, against counted", lead);
-        table.row(
-            "`python3 -S -c pass`: Cachegrind, against counted",
-            &[cell(SHORT[0], lead)],
+    if cachegrind_rounds() > 0 {
+        let lead = |program| {
+            let compared = runs(program).take(cachegrind_rounds());
+            Vec::from_iter(compared.map(|runs| runs.ratio("cachegrind", "counted")))
+        };
+        table.row_of(
+            &LONG.map(|(name, _)| name),
+            "Cachegrind, against counted",
+            &LONG.map(lead),
         );
-        table.row("`sort`: the same", &[cell(SHORT[1], lead)]);
+        table.row(
+            "Cachegrind, against counted: `python3 -S -c pass`",
+            &[lead(SHORT[0])],
+        );
+        table.row("The same for `sort`", &[lead(SHORT[1])]);
+    }
+    for program @ (name, _) in ALSO_SAMPLED {
+        let cost = cell(program, |runs| runs.ratio("sampled", "counted"));
+        table.row(
+            &format!("Sampled with branches, against counted: {name}"),
+            &[cost],
+        );
     }
     let slowdowns = LONG.map(|program| cell(program, slowdown));
     let mean = |round: usize| {
@@ -181,7 +203,7 @@ pub fn report(table: &mut Table, with_cachegrind: bool) {
     };
     table.row(
         "Counted, against not counted: the geometric mean of those six",
-        &[(0..rounds()).map(mean).collect()],
+        &[(0..ROUNDS).map(mean).collect()],
     );
     for (measure, program) in [
         ("`python3 -S -c pass`", SHORT[0]),

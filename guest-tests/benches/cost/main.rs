@@ -19,22 +19,9 @@ use vm_pmu_guest_tests::translator_footprint;
 /// How often each figure is measured.
 const ROUNDS: usize = 5;
 
-/// The same for the translator's rows, which take so long that `$VM_PMU_ROUNDS` may ask for fewer.
-fn rounds() -> usize {
-    let parse = |text: String| text.parse().expect("VM_PMU_ROUNDS is not a number");
-    env::var("VM_PMU_ROUNDS").map_or(ROUNDS, parse)
-}
-
 /// The groups of rows.
-const GROUPS: [&str; 8] = [
-    "samples",
-    "exact",
-    "counting",
-    "cachegrind",
-    "traps",
-    "idle",
-    "rates",
-    "memory",
+const GROUPS: [&str; 7] = [
+    "samples", "exact", "counting", "traps", "idle", "rates", "memory",
 ];
 
 fn main() -> ExitCode {
@@ -68,8 +55,8 @@ fn main() -> ExitCode {
     if wanted("exact") {
         guest::exact(&mut table);
     }
-    if wanted("counting") || wanted("cachegrind") {
-        counting::report(&mut table, wanted("cachegrind"));
+    if wanted("counting") {
+        counting::report(&mut table);
     }
     if wanted("memory") {
         let [small, large] = translator_footprint();
