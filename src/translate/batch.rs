@@ -22,6 +22,13 @@ const SPARE: u32 = 48;
 /// A page with fewer bytes free is full.
 const LEAST_ROOM: u32 = 128;
 
+/// The copy that a batch extends, its memory, and the guest's.
+pub(super) struct Job<'a> {
+    pub(super) space: &'a mut Space,
+    pub(super) part: Part<'a>,
+    pub(super) memory: &'a dyn Physical,
+}
+
 /// What batches reuse.
 pub(super) struct Copier {
     block: Block,
@@ -44,53 +51,39 @@ impl Copier {
     }
 
     /// Starts at `pc`, which an indirect branch has to find if it is wanted `as_target`.
-    pub(super) fn extend(
-        &mut self,
-        space: &mut Space,
-        pc: u64,
-        as_target: bool,
-        part: Part,
-        memory: &dyn Physical,
-    ) {
+    pub(super) fn extend(&mut self, job: &mut Job, pc: u64, as_target: bool) {
         self.copied = 0;
-        self.add_run(space, pc, as_target, part, memory);
+        self.add_run(job, pc, as_target);
         while self.copied < BATCH
             && let Some(pc) =
                 (self.jumped_to.pop().map(|pc| pc.0)).or_else(|| self.called.pop_front())
         {
-            self.add_run(space, pc, false, part, memory);
+            self.add_run(job, pc, false);
         }
         self.jumped_to.clear();
         self.called.clear();
         for Link { field, pc } in self.links.drain(..) {
-            space.link(field, pc, part);
+            job.space.link(field, pc, job.part);
         }
-        space.out.code.flush(part);
+        job.space.out.code.flush(job.part);
     }
 
     /// Copies the block at `pc`, and those that follow it in the program.
-    fn add_run(
-        &mut self,
-        space: &mut Space,
-        mut pc: u64,
-        mut as_target: bool,
-        part: Part,
-        memory: &dyn Physical,
-    ) {
-        let is_wanted = as_target || space.pages.block(pc).is_none();
-        let Some(page) = is_wanted.then(|| space.pages.copy_of(pc)).flatten() else {
+    fn add_run(&mut self, job: &mut Job, mut pc: u64, mut as_target: bool) {
+        let is_wanted = as_target || job.space.pages.block(pc).is_none();
+        let Some(page) = is_wanted.then(|| job.space.pages.copy_of(pc)).flatten() else {
             return;
         };
-        space.out.code.open(page, LEAST_ROOM, part);
+        job.space.out.code.open(page, LEAST_ROOM, job.part);
         let mut is_reached = false;
         loop {
             if as_target {
-                space.add_check(pc, part);
+                job.space.add_check(pc, job.part);
             }
             let known = self.links.len();
-            let Some(sequel) = self.add_block(space, pc, as_target, part, memory) else {
+            let Some(sequel) = self.add_block(job, pc, as_target) else {
                 if is_reached || as_target {
-                    let field = space.out.branch(JUMP);
+                    let field = job.space.out.branch(JUMP);
                     self.links.push(Link { field, pc });
                 }
                 return;
@@ -100,7 +93,12 @@ impl Copier {
                 Sequel::Return(_) => self.called.extend(targets),
                 _ => self.jumped_to.extend(targets.map(Reverse)),
             }
-            let mut is_found = |pc| space.pages.block(pc).is_some_and(|block| block.is_target);
+            let mut is_found = |pc| {
+                job.space
+                    .pages
+                    .block(pc)
+                    .is_some_and(|block| block.is_target)
+            };
             (pc, as_target, is_reached) = match sequel {
                 Sequel::Next(next) => (next, false, true),
                 Sequel::Return(address) if !is_found(address) => (address, true, false),
@@ -110,14 +108,8 @@ impl Copier {
     }
 
     /// `None` if it has a copy already, or gets none in this batch.
-    fn add_block(
-        &mut self,
-        space: &mut Space,
-        pc: u64,
-        as_target: bool,
-        part: Part,
-        memory: &dyn Physical,
-    ) -> Option<Sequel> {
+    fn add_block(&mut self, job: &mut Job, pc: u64, as_target: bool) -> Option<Sequel> {
+        let (space, part, memory) = (&mut *job.space, job.part, job.memory);
         if let Some(block) = space.pages.block(pc) {
             block.is_target |= as_target;
             return None;

@@ -2,7 +2,7 @@
 
 //! One vCPU's copies, one for each address space that it has run lately.
 
-use super::batch::Copier;
+use super::batch::{Copier, Job};
 use super::marks::Reason;
 use super::memory::{Area, Part, SPACES};
 use super::pages::Guest;
@@ -138,7 +138,16 @@ impl Spaces {
         space.drop_outdated(part);
         // A block that is as it was has failed to read itself, so it cannot run.
         (by != Some(Reason::Changed) || space.pages.block(pc).is_none()).then_some(())?;
-        self.copier.extend(space, pc, as_target, part, guest.memory);
+        let memory = guest.memory;
+        self.copier.extend(
+            &mut Job {
+                space,
+                part,
+                memory,
+            },
+            pc,
+            as_target,
+        );
         Some(space.pages.block(pc)?.offset)
     }
 }

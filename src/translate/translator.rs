@@ -32,8 +32,8 @@ pub(crate) struct Translator {
     doubt: Doubt,
     /// Read again after each switch of tasks.
     system_calls: Option<SystemCalls>,
-    /// Where the vCPU last stopped by itself, why, and whether an indirect branch led there.
-    stopped: Option<(u64, Reason, bool)>,
+    /// Where the vCPU last stopped by itself, and why.
+    stopped: Option<(u64, Reason)>,
     counted: [u64; KINDS.len()],
 }
 
@@ -76,11 +76,11 @@ impl Translator {
     }
 
     fn try_start(&mut self, vcpu: &dyn Vcpu, program: &Cpu, needs: &Needs) -> Option<Start> {
-        let stopped = self.stopped.take().filter(|(pc, ..)| *pc == program.rip);
-        let (reason, as_target) = (
-            stopped.map(|stop| stop.1),
-            stopped.is_some_and(|stop| stop.2),
-        );
+        let reason = self
+            .stopped
+            .take()
+            .filter(|(pc, _)| *pc == program.rip)
+            .map(|(_, reason)| reason);
         let traps = program.registers.rflags & (RFLAGS_TF | RFLAGS_AC) != 0;
         let has_odd_depth = needs
             .branches
@@ -105,8 +105,7 @@ impl Translator {
             std::mem::replace(&mut self.doubt, Doubt::Mappings),
             guest,
         );
-        let entry = spaces.entry(program.rip, reason, as_target, guest);
-        let Some(entry) = entry else {
+        let Some(entry) = spaces.entry(program.rip, reason, false, guest) else {
             return Some(Start::AfterOneStep);
         };
         let (space, part) = spaces.current()?;
@@ -201,8 +200,7 @@ impl Translator {
             self.doubt = Doubt::Contents;
         }
         let stopped = reason.filter(|_| matches!(ending, Ending::Program | Ending::Strayed));
-        self.stopped =
-            stopped.map(|reason| (stop.pc, reason, mark.in_rax && reason == Reason::Missing));
+        self.stopped = stopped.map(|reason| (stop.pc, reason));
         Some(Left {
             context,
             ending,

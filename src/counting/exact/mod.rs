@@ -8,33 +8,26 @@
 //!
 //! Until an overflow is near, the vCPU runs the translator's copy between two such stops instead.
 
+mod counts;
+mod interrupts;
 #[cfg(test)]
 mod tests;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
+
+use counts::{Counts, Totals};
+use interrupts::{Interrupts, Occasion};
 
 use super::driver::Driver;
 use super::unmeasured::EventWarnings;
-use crate::device::{Backing, Device, Feature, Program, Source};
+use crate::device::{Backing, Device, Feature, Source};
 use crate::guest::{Context, Cpu, Detour, Vcpu};
-use crate::sample::{CounterId, CounterSet, Ring};
+use crate::sample::{CounterId, Ring};
 use crate::sampling::{Retired, Sampler, Stop, Stopped};
 use crate::spec::event::EventKind;
 use crate::stats::Stats;
 use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch};
 use crate::translate::{Ending, Left, Needs, Start, Translator};
-
-/// How long the guest's interrupts wait for the next chance to come in.
-const PARK_INTERVAL: Duration = Duration::from_millis(2);
-/// They also wait for this many stops, so that a slow host still gets the program somewhere.
-const PARK_STOPS: u32 = 16;
-/// Interrupts also wait while an overflow is this near. The last rounds of a loop take an exit each,
-/// so ticks would gather there, and each lets Linux move the overflow by up to 128 events.
-const NEAR_OVERFLOW: u64 = 256;
-/// One interrupt takes up the chance that all of them get, so one sample or long stay in the copy out of
-/// this many brings a second. With a frequency, Linux takes the period from the events since its last
-/// tick. A rare tick would make that leap, and the few samples after it would outweigh all others.
-const SECOND_CHANCE_EVERY: u32 = 4;
 
 /// What the exact source backs.
 pub(crate) fn backing() -> Backing {
@@ -57,109 +50,6 @@ pub(crate) fn backing() -> Backing {
     }
 }
 
-/// Each counter's events.
-#[derive(Clone, Copy, Debug, Default)]
-struct Totals {
-    /// `None` for a counter that never advances.
-    kinds: [Option<EventKind>; CounterId::COUNT],
-    totals: [u64; CounterId::COUNT],
-    targets: [u64; CounterId::COUNT],
-    /// The counters that run and can advance.
-    running: CounterSet,
-}
-
-impl Totals {
-    /// Counts `step`, and returns whether it overflows a counter.
-    fn retire(&mut self, step: &Step) -> bool {
-        let mut overflows = false;
-        for index in self.running.iter().map(CounterId::index) {
-            if self.kinds[index].and_then(|kind| step.causes(kind)) == Some(true) {
-                self.totals[index] += 1;
-                overflows |= self.totals[index] >= self.targets[index];
-            }
-        }
-        overflows
-    }
-
-    /// Whether a counter overflows within this many events.
-    fn overflows_within(&self, events: u64) -> bool {
-        let mut running = self.running.iter().map(CounterId::index);
-        running.any(|index| self.to_overflow(index) <= events)
-    }
-
-    fn to_overflow(&self, index: usize) -> u64 {
-        self.targets[index].saturating_sub(self.totals[index])
-    }
-
-    fn running_kinds(&self) -> impl Iterator<Item = (usize, EventKind)> + use<> {
-        let (kinds, running) = (self.kinds, self.running.iter().map(CounterId::index));
-        running.filter_map(move |index| Some((index, kinds[index]?)))
-    }
-}
-
-/// The totals, as the device's source.
-struct Counts {
-    totals: Totals,
-    warnings: EventWarnings,
-}
-
-impl Counts {
-    /// Whether `program` advances. It warns of whatever its count leaves out.
-    fn backs(&self, program: &Program) -> bool {
-        let (event, kind) = (program.event, program.event.kind);
-        // Which loads are slow is not known, so all of them can only be offered as samples.
-        let seen = Step::default().causes(kind).is_some()
-            && (kind != EventKind::LoadLatency || program.precise);
-        if !seen {
-            if kind != EventKind::LoadLatencyAux || !program.precise {
-                self.warnings.reads_zero(event, "exact");
-            }
-            return false;
-        }
-        if !program.rings.user {
-            self.warnings.once(
-                event,
-                "reads 0 for the kernel (:k), as the exact source counts only user space; \
-                 Config::counters = hardware would count it, on a host with a PMU",
-            );
-        } else if program.rings.kernel {
-            self.warnings.once(
-                event,
-                "leaves out the kernel, as the exact source counts only user space; add :u to the \
-                 event to ask for just that",
-            );
-        }
-        if kind.is_time() && program.rings.user {
-            self.warnings.once(
-                event,
-                "counts instructions under the exact source, so rates and IPC mean nothing; \
-                 Config::counters = clock would measure time",
-            );
-        }
-        program.rings.user
-    }
-}
-
-impl Source for Counts {
-    fn configure(&mut self, counter: CounterId, program: Option<&Program>) {
-        let backed = program.filter(|program| self.backs(program));
-        self.totals.kinds[counter.index()] = backed.map(|program| program.event.kind);
-    }
-
-    fn total(&mut self, counter: CounterId) -> u64 {
-        self.totals.totals[counter.index()]
-    }
-
-    fn overflow_at(&mut self, counter: CounterId, total: Option<u64>) {
-        let (totals, index) = (&mut self.totals, counter.index());
-        totals.running.remove(counter);
-        if let (Some(target), Some(_)) = (total, totals.kinds[index]) {
-            totals.targets[index] = target;
-            totals.running.insert(counter);
-        }
-    }
-}
-
 /// The `exact` source of one vCPU.
 pub(crate) struct Exact {
     counts: Counts,
@@ -170,11 +60,7 @@ pub(crate) struct Exact {
     detour: Option<Detour>,
     /// How the vCPU has come out of the copy, until that stop is served.
     left: Option<Left>,
-    /// When interrupts were last open, and the stops since.
-    opened: Instant,
-    stops: u32,
-    /// The samples under the rate limit, and the long stays, since interrupts last got a second chance.
-    first_chances: u32,
+    interrupts: Interrupts,
     /// When the vCPU was last sent on.
     sent: Option<Instant>,
     /// Whether it has been given more time since.
@@ -184,7 +70,6 @@ pub(crate) struct Exact {
 
 impl Exact {
     pub(crate) fn new(sampler: Sampler, look_ahead: bool, warnings: EventWarnings) -> Self {
-        let now = Instant::now();
         Self {
             counts: Counts {
                 totals: Totals::default(),
@@ -195,9 +80,7 @@ impl Exact {
             translator: None,
             detour: None,
             left: None,
-            opened: now,
-            stops: 0,
-            first_chances: 0,
+            interrupts: Interrupts::new(),
             sent: None,
             reprieved: false,
             stats: Stats::default(),
@@ -310,7 +193,7 @@ impl Exact {
             ..Needs::default()
         };
         for (index, kind) in totals.running_kinds() {
-            needs.counters[index] = Some((kind, totals.to_overflow(index)));
+            needs.counters[index] = Some((kind, totals.until_overflow(index)));
         }
         Some((translator.start(vcpu, &program, &needs), program))
     }
@@ -323,7 +206,7 @@ impl Exact {
         vcpu: &dyn Vcpu,
         device: &mut Device,
     ) -> Result<(), Stuck> {
-        let parks_next = self.first_chances >= SECOND_CHANCE_EVERY;
+        let parks_next = self.interrupts.come_in_next();
         // The VMM may look at a vCPU that it has stopped, so only a breakpoint leads into the copy.
         let may_copy = why == Stop::Breakpoint && !park && !parks_next;
         let start = may_copy.then(|| self.try_copy(vcpu, device)).flatten();
@@ -396,37 +279,22 @@ impl Driver for Exact {
         let Some(served) = self.count((why, now), last, vcpu, device) else {
             return;
         };
-        if !was_running {
-            (self.opened, self.stops) = (now, 0);
-        }
-        self.stops += 1;
+        let is_limited = |counter| device.backlog(counter).skips_periods();
+        let occasion = Occasion {
+            now,
+            in_ring_3: vcpu.cpu().ring == Ring::User,
+            was_blocked: was_running,
+            is_urgent: served || why != Stop::Breakpoint,
+            is_crowded: served && device.running().iter().any(is_limited)
+                || was_in_copy && why == Stop::Kick,
+        };
+        let park = self.interrupts.come_in(&occasion, &self.counts.totals);
 
         // Counters stop for every interrupt handler, so breakpoints stay until ring 3 is next.
         let result = match why {
             Stop::Breakpoint | Stop::Pause if !active => return self.tracer.stop(),
             Stop::Msr | Stop::GuestTrap => self.tracer.wait_for_return(vcpu),
-            _ => {
-                let overdue = now - self.opened > PARK_INTERVAL && self.stops > PARK_STOPS;
-                let can_wait = self.stops <= 2 * NEAR_OVERFLOW as u32
-                    && self.counts.totals.overflows_within(NEAR_OVERFLOW);
-                let user = vcpu.cpu().ring == Ring::User;
-                let tick_waits = user && was_running && self.first_chances >= SECOND_CHANCE_EVERY;
-                let interrupt_waits = served || tick_waits || overdue && !can_wait;
-                let is_limited = |counter| device.backlog(counter).skips_periods();
-                if tick_waits {
-                    self.first_chances = 0;
-                } else if served && device.running().iter().any(is_limited)
-                    || was_in_copy && why == Stop::Kick
-                {
-                    self.first_chances += 1;
-                }
-                self.proceed(
-                    why,
-                    user && (interrupt_waits || why != Stop::Breakpoint),
-                    vcpu,
-                    device,
-                )
-            }
+            _ => self.proceed(why, park, vcpu, device),
         };
         if result.is_err() {
             self.stats.traces_lost += 1;
@@ -460,7 +328,13 @@ impl Driver for Exact {
 
     fn end_detour(&mut self, vcpu: &dyn Vcpu) -> Option<Context> {
         let translator = self.translator.as_mut()?;
-        let context = self.left.insert(translator.leave(vcpu)?).context;
+        let Some(left) = translator.leave(vcpu) else {
+            // An INIT or the VMM has given the vCPU another state, whose interrupts must not wait.
+            self.stats.traces_lost += 1;
+            self.tracer.stop();
+            return None;
+        };
+        let context = self.left.insert(left).context;
         let totals = &mut self.counts.totals;
         for (index, kind) in totals.running_kinds() {
             totals.totals[index] += translator.counted(kind);

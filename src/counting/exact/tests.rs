@@ -2,6 +2,9 @@
 
 //! Loops whose rounds the registers do not tell apart.
 
+use std::time::Duration;
+
+use super::interrupts::SECOND_CHANCE_EVERY;
 use super::*;
 use crate::device::Profile;
 use crate::sampling::RateLimiter;
@@ -144,12 +147,31 @@ fn a_vcpu_that_never_leaves_the_loop_gets_its_interrupts_back() {
 #[test]
 fn the_timer_gets_its_turn_among_dense_samples() {
     let mut guest = Guest::new(1000);
-    guest.exact.first_chances = SECOND_CHANCE_EVERY;
+    guest.exact.interrupts.first_chances = SECOND_CHANCE_EVERY;
     guest.stop(Stop::Breakpoint, Duration::ZERO);
     assert_eq!(guest.watch.needed[0], Some(USER_CODE + 2));
     guest.go_to(USER_CODE + 2);
     guest.vcpu.cpu.registers.rflags = 4;
     guest.stop(Stop::Breakpoint, Duration::ZERO);
     assert!(!guest.watch.block_interrupts);
-    assert_eq!((guest.tally(), guest.exact.first_chances), ((1, 0), 0));
+    assert_eq!(
+        (guest.tally(), guest.exact.interrupts.first_chances),
+        ((1, 0), 0)
+    );
+}
+
+#[cfg(feature = "translator")]
+#[test]
+fn a_vcpu_that_is_reset_in_the_copy_gets_its_interrupts_back() {
+    use crate::testing::machine::USER_SELECTORS;
+
+    let mut guest = Guest::new(1 << 40);
+    let memory = crate::TranslatorMemory::new(1 << 30, 1).unwrap();
+    guest.exact.translator = Some(Translator::new(memory));
+    guest.vcpu.cpu.selectors = USER_SELECTORS;
+    guest.stop(Stop::Breakpoint, Duration::ZERO);
+    assert!(guest.exact.take_detour().is_some());
+    guest.vcpu.cpu = Cpu::default();
+    assert!(guest.exact.end_detour(&guest.vcpu).is_none());
+    assert_eq!(guest.exact.take_watch(), Some(Watch::default()));
 }

@@ -83,8 +83,8 @@ fn a_page_fault_ends_at_its_handler_with_the_programs_frame() {
 
 #[test]
 fn a_fault_that_may_go_otherwise_is_repeated_natively() {
-    let cases: [(u64, fn(&Rig)); 3] = [
-        (BASE, |_| ()),
+    let cases = [
+        (BASE, (|_| ()) as fn(&Rig)),
         // The gate names a stack, or the TSS's is not mapped.
         (0x1234, |rig| rig.vcpu.poke(KERNEL_DATA + 14 * 16 + 4, &[1])),
         (0x1234, |rig| rig.vcpu.poke(rig.vcpu.cpu.tss + 4, &[0; 8])),
