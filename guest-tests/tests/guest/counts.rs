@@ -100,18 +100,27 @@ pub fn sampling(plan: Plan) -> Plan {
         .case("every-1000", every_1000)
 }
 
+/// Each case with a frequency, its event, and the words of a command line that keep `mixed` running for
+/// a few hundred samples.
+const FREQUENCIES: [(&str, &str, usize); 2] = [
+    ("frequency", "", 3),
+    ("frequency-plain", "-e instructions:u", 400),
+];
+
 /// For a frequency that the host cannot reach, Linux shortens the period as far as it can. A fast
 /// host comes near perf's default, but none near this one.
 pub fn at_a_frequency(plan: Plan) -> Plan {
     let fixed = format!("{UNDISTURBED} {RECORD} -e instructions:u -c 97 count_loop");
-    let record = format!("{RECORD} -F 100000");
-    plan.workloads(["mixed", "count_loop"])
-        .case("frequency", format!("{record} mixed twice"))
-        .case(
-            "frequency-plain",
-            format!("{record} -e instructions:u mixed twice"),
+    let add = |plan: Plan, (case, event, words)| {
+        plan.case(
+            case,
+            format!("{RECORD} -F 100000 {event} mixed $(seq 2 {words})"),
         )
-        .case("then-fixed", fixed)
+    };
+    (FREQUENCIES
+        .into_iter()
+        .fold(plan.workloads(["mixed", "count_loop"]), add))
+    .case("then-fixed", fixed)
 }
 
 fn assert_true_counts(guest: &Suite, events: &[Event], runs: usize) {
@@ -191,14 +200,14 @@ fn samples_fall_on_every_thousandth_instruction() {
 on_guests!(a_program_sampled_at_a_frequency_advances, [SPR_EXACT], long: [ZEN4_EXACT]);
 
 fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
-    let instructions = execution("mixed", &["twice"]).len();
-    for case in ["frequency", "frequency-plain"] {
+    let instructions = execution("mixed", &[]).len();
+    for (case, _, words) in FREQUENCIES {
         let recording = guest.passed(case).recording();
         assert_mixed_shares(&recording.samples(), 20.0);
         // The copies of a record share its time.
         let mut taken = recording.times();
         taken.dedup();
-        let spacing = instructions / taken.len();
+        let spacing = words * instructions / taken.len();
         assert!(spacing >= 1000, "{case}: {spacing}");
     }
     let samples = guest.passed("then-fixed").recording().samples().len() as u64;
@@ -208,19 +217,31 @@ fn a_program_sampled_at_a_frequency_advances(guest: &Suite) {
 #[test]
 #[ignore = "long"]
 fn a_frequency_gives_the_shares_of_a_period() {
-    const CASES: [&str; 4] = ["-c 9973", "-F 997", "-F 997 -e instructions:u", "-q"];
-    static GUEST: Suite = Suite::new("exact-frequency", |plan| {
+    const CASES: [&str; 4] = ["-c $PERIOD", "-F 997", "-F 997 -e instructions:u", "-q"];
+    /// A frequency goes by time, so the copy needs a longer program for as many samples.
+    fn guest(plan: Plan, words: u32, period: u32) -> Plan {
         let plan = plan.options(["--counters", "exact"]).workloads(["mixed"]);
-        CASES.iter().fold(plan, |plan, options| {
-            plan.case(
-                options.replace([' ', '-'], "_"),
-                format!("{RECORD} {options} mixed $(seq 24)"),
-            )
-        })
-    });
-    for options in CASES {
-        let recording = GUEST.passed(&options.replace([' ', '-'], "_")).recording();
-        assert_mixed_shares(&recording.samples(), 5.0);
+        CASES
+            .iter()
+            .enumerate()
+            .fold(plan, |plan, (number, options)| {
+                let script = format!("PERIOD={period}; {RECORD} {options} mixed $(seq {words})");
+                plan.case(number.to_string(), script)
+            })
+    }
+    static GUESTS: [Suite; 2] = [
+        Suite::new("exact-frequency", |plan| guest(plan, 1500, 499_979)),
+        Suite::new("traced-frequency", |plan| {
+            guest(plan.options(["--no-translator"]), 24, 9973)
+        }),
+    ];
+    for guest in &GUESTS {
+        for number in 0..CASES.len() {
+            assert_mixed_shares(
+                &guest.passed(&number.to_string()).recording().samples(),
+                5.0,
+            );
+        }
     }
 }
 

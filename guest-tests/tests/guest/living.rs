@@ -8,8 +8,10 @@ use crate::checks::{FULL_STACK, HOT_LOOPS, assert_real_ips, assert_true_stacks, 
 
 const RECORD: &str = "perf record -BN --no-bpf-event";
 
-/// Linux 6.12's scheduler may warn if this server's timer fires while its CPU goes offline.
-const NO_FAIR_SERVER: &str = "echo 0 >/sys/kernel/debug/sched/fair_server/cpu1/runtime";
+/// Linux 6.12's scheduler may warn if this server's timer fires while its CPU goes offline. It also
+/// warns if another CPU switches the server off while that is active.
+const NO_FAIR_SERVER: &str =
+    "taskset 2 sh -c 'echo 0 >/sys/kernel/debug/sched/fair_server/cpu1/runtime'";
 
 static GUEST: Suite = Suite::new("living", |plan| {
     let traced = format!("{RECORD} -e cycles:pp -b -c 20000000");

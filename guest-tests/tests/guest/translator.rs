@@ -189,11 +189,11 @@ fn the_translator_and_the_tracer_agree_on_real_programs() {
 #[test]
 #[ignore = "long"]
 fn gdb_stops_and_steps_as_it_does_uncounted() {
-    // gdb reports the last command's error by a C++ exception.
+    // gdb reports an unknown name by a C++ exception.
     const GDB: &str = "/usr/bin/gdb -nx -batch -ex 'set startup-with-shell off' -ex 'break main' \
-        -ex run -ex 'stepi 5' -ex 'p $pc' -ex 'watch -l *(long *)&sum' -ex 'c 1' -ex 'p $pc' \
-        -ex delete -ex 'break printf' -ex c -ex 'p (long)sum' -ex 'p nothing' -ex 'p 1' \
-        $(which restartable) 2>&1 | grep -E '^([$]|No symbol|New value)'";
+        -ex run -ex 'stepi 5' -ex 'p $pc' -ex 'watch -l ((char *)&text)[1]' -ex c -ex c -ex 'p $pc' \
+        -ex delete -ex 'break by_protection' -ex c -ex c -ex 'p/d ((char *)&text)[1]' \
+        -ex 'p nothing' -ex 'p 7' $(which changing) 2>&1 | grep -E '^([$]|No symbol|New value)'";
     static GUEST: Suite = Suite::new("translator-gdb", |plan| {
         plan.options(["--counters", "exact", "--memory", "1G"])
             .options(
@@ -201,13 +201,13 @@ fn gdb_stops_and_steps_as_it_does_uncounted() {
                     .into_iter()
                     .flat_map(|path| ["--copy", path]),
             )
-            .workloads(["restartable"])
+            .workloads(["changing"])
             .case("plain", GDB)
             .case("counted", format!("{STAT} -o stat {GDB}"))
     });
     let [plain, counted] = ["plain", "counted"].map(|case| GUEST.passed(case).stdout_text());
     assert!(
-        plain.contains("New value = 1\n") && plain.contains("= 40000\n"),
+        plain.contains("New value = 2 ") && plain.contains("$3 = 2\n"),
         "{plain}"
     );
     assert_eq!(counted, plain);
