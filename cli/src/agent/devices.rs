@@ -43,5 +43,5 @@ pub fn open_port() -> Result<File> {
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }
     }
-    bail!("cannot open {PORT}; the kernel needs virtio PCI and console built in")
+    bail!("cannot open {PORT}; the kernel needs CONFIG_VIRTIO_PCI_LEGACY and CONFIG_VIRTIO_CONSOLE")
 }

@@ -25,6 +25,10 @@ use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
 /// The longest that an interrupt waits if QEMU loses it. The agent's `heartbeat` says why.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
+/// Keeps a virtio device's registers out of the memory map. Linux unmaps each device for a moment
+/// as it boots, and QEMU aborts if another CPU acknowledges an interrupt while that map changes.
+const PORT_IO_ONLY: &str = "disable-modern=on,vectors=0";
+
 /// The emulated host, ready to boot.
 pub struct Machine {
     pub qemu: Program,
@@ -132,7 +136,10 @@ impl Machine {
             .args(["-chardev", "file,id=console,path=/dev/stdout,append=on"])
             .args(["-serial", "chardev:console"])
             .args(["-chardev", "socket,id=agent,fd=0"])
-            .args(["-device", "virtio-serial-pci,max_ports=2"])
+            .args([
+                "-device",
+                &format!("virtio-serial-pci,max_ports=2,{PORT_IO_ONLY}"),
+            ])
             .args(["-device", "virtserialport,chardev=agent,nr=1"])
             .args(["-append", &kernel_args::build(true, self.console, &append)])
             .arg("-kernel")

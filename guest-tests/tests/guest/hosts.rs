@@ -97,6 +97,31 @@ fn one_cpu_may_restore_its_fpu_while_another_leaves_the_guest() {
     assert_eq!(run.output().success().stdout_text(), "10000\n10000\n");
 }
 
+/// QEMU now and then aborts if Linux has such a device to unmap and size.
+#[test]
+#[ignore = "one more boot"]
+fn no_device_of_the_emulated_host_is_in_its_memory_map() {
+    const IORESOURCE_IO: u64 = 0x100;
+    const IORESOURCE_MEM: u64 = 0x200;
+    let output = Run::new("pci-resources")
+        .args([
+            "emulate",
+            "--",
+            "sh",
+            "-c",
+            "cat /sys/bus/pci/devices/*/resource",
+        ])
+        .output();
+    let text = output.success().stdout_text();
+    let flags = |line: &str| u64::from_str_radix(line.rsplit_once(" 0x").unwrap().1, 16).unwrap();
+    let all = text.lines().map(flags).fold(0, |all, flags| all | flags);
+    assert_eq!(
+        all & (IORESOURCE_IO | IORESOURCE_MEM),
+        IORESOURCE_IO,
+        "{text}"
+    );
+}
+
 #[test]
 #[ignore = "one more boot"]
 fn an_emulated_host_without_bpf_works_and_warns() {
