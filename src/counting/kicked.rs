@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use crate::device::{Device, Source};
-use crate::guest::Vcpu;
+use crate::guest::{Cpu, Vcpu};
 use crate::sample::Ring;
 use crate::sampling::{Provider, Sampler, Stop, Stopped, Traced};
 use crate::stats::Stats;
@@ -24,6 +24,11 @@ pub(crate) trait KickSource: Source + Send {
     /// moment that the source chose, and so a fair one to sample.
     fn kicked(&mut self, ring: Ring) -> bool;
 
+    /// The same for a kick that found the vCPU where its last access to the PMU had left it.
+    fn kicked_in_trap(&mut self) -> bool {
+        self.kicked(Ring::Kernel)
+    }
+
     /// Asks for no kick during the next `wait`. An overflow that is still unserved after that has
     /// to kick again.
     fn defer(&mut self, wait: Duration);
@@ -39,6 +44,8 @@ pub(crate) struct KickDriver<S> {
     source: S,
     sampler: Sampler,
     tracer: Traced,
+    /// Where the vCPU last accessed the PMU, and ECX, which names the register.
+    trap: (u64, u64),
 }
 
 impl<S: KickSource> KickDriver<S> {
@@ -48,6 +55,23 @@ impl<S: KickSource> KickDriver<S> {
             source,
             sampler,
             tracer,
+            trap: (0, 0),
+        }
+    }
+
+    /// Whether a stop is a kick at which a sample may start.
+    fn is_fair(&mut self, why: Stop, cpu: &Cpu) -> bool {
+        const WRMSR_LEN: u64 = 2;
+        let (pc, ecx) = (cpu.pc(), cpu.registers.general[1]);
+        if why == Stop::Msr {
+            self.trap = (pc, ecx);
+        }
+        if why != Stop::Kick || self.tracer.is_tracing() {
+            false
+        } else if ecx == self.trap.1 && pc.wrapping_sub(self.trap.0) <= WRMSR_LEN {
+            self.source.kicked_in_trap()
+        } else {
+            self.source.kicked(cpu.ring)
         }
     }
 }
@@ -66,8 +90,7 @@ impl<S: KickSource> Driver for KickDriver<S> {
     }
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
-        let fair =
-            why == Stop::Kick && !self.tracer.is_tracing() && self.source.kicked(vcpu.cpu().ring);
+        let fair = self.is_fair(why, vcpu.cpu());
         let source = &mut self.source;
         let guest = &mut Stopped {
             why,

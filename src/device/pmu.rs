@@ -6,7 +6,7 @@ use super::counters::{Counter, Counters, Setting};
 use super::lbr::Stack;
 use super::metrics::Metrics;
 use super::profile::Profile;
-use super::registers::{Control, Controls};
+use super::registers::{Control, Controls, global_bit};
 use super::source::{Program, Source};
 use super::unmeasured::{Unmeasured, UnmeasuredSet};
 use super::{amd, intel};
@@ -169,6 +169,11 @@ impl Device {
     /// The counters that have something to count, and are enabled both locally and globally.
     pub(crate) fn running(&self) -> CounterSet {
         self.counters.matching(Counter::is_running)
+    }
+
+    /// Whether `counter` is enabled globally, but not locally.
+    pub(crate) fn is_left_off(&self, counter: CounterId) -> bool {
+        self.controls.global & global_bit(counter) != 0 && !self.counters[counter].setting().enabled
     }
 
     /// Whether any counter is enabled locally.

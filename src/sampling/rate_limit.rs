@@ -26,6 +26,10 @@ const SPARSE: Duration = Duration::from_millis(16);
 /// timer ticks ago. That would feed on itself, so a host that comes near this spacing keeps it.
 const TWO_TICKS: Duration = Duration::from_millis(8);
 
+/// Linux throttles an event whose interrupts are slow: it stops the counter until the next timer tick.
+/// Samples this far apart leave a twentieth of the events uncounted, with ticks of 4 ms.
+const THROTTLED: Duration = Duration::from_millis(40);
+
 /// Bounds the rate of samples, and so of interrupts, at 10,000 a second for each vCPU.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 /// Keeps one stalled sample from silencing a profile.
@@ -68,6 +72,9 @@ struct Interrupt {
     raised: Instant,
     /// Whether the handler has stopped the counters.
     entered: bool,
+    /// The counters whose records add up to their counts, and whether the handler has throttled one.
+    complete: CounterSet,
+    throttled: bool,
 }
 
 /// Spaces out one vCPU's samples.
@@ -80,6 +87,8 @@ pub(crate) struct RateLimiter {
     /// The mean time from a kick to the end of the guest's handler, and the samples in that mean.
     cost: Duration,
     costs: u32,
+    /// The share of those samples after which the guest throttled the counter.
+    throttled: f64,
     interrupt: Option<Interrupt>,
     paused_until: Option<Instant>,
     /// The least time from the start of the last sample to the next.
@@ -101,6 +110,7 @@ impl RateLimiter {
             profiles: [Profile::default(); CounterId::COUNT],
             cost: Duration::ZERO,
             costs: 0,
+            throttled: 0.0,
             interrupt: None,
             paused_until: None,
             spacing: Duration::ZERO,
@@ -136,6 +146,7 @@ impl RateLimiter {
         let Some(interrupt) = self.interrupt.as_mut().filter(|_| guest.why == Stop::Msr) else {
             return false;
         };
+        interrupt.throttled |= (interrupt.complete.iter()).any(|id| guest.device.is_left_off(id));
         if !self.running {
             interrupt.entered = true;
             return false;
@@ -175,6 +186,7 @@ impl RateLimiter {
             .min(SPARSE)
             .max(self.cost)
             .max(self.spacing * 5 / 4)
+            .max(THROTTLED.mul_f64(self.throttled))
             .max(2 * SHORTEST_PAUSE)
     }
 
@@ -270,8 +282,14 @@ impl RateLimiter {
         self.warnings.once_for(repeats.into(), message);
     }
 
-    /// `counters` have got the sample that began at `started`.
-    pub(super) fn served(&mut self, counters: CounterSet, started: Instant, guest: &mut Stopped) {
+    /// `counters` have got the sample that began at `started`, and that `repeats` or does not.
+    pub(super) fn served(
+        &mut self,
+        counters: CounterSet,
+        started: Instant,
+        repeats: bool,
+        guest: &mut Stopped,
+    ) {
         // An IBS sample stops its own counter.
         self.follow_counters(guest);
         for counter in counters.iter() {
@@ -289,6 +307,8 @@ impl RateLimiter {
                 started,
                 raised,
                 entered,
+                complete: counters.iter().filter(|_| repeats).collect(),
+                throttled: false,
             });
         } else {
             self.finish(guest.now - started, guest.now);
@@ -313,7 +333,11 @@ impl RateLimiter {
         self.cost = (self.cost * (self.costs - 1) + cost) / self.costs;
         let pause = (self.cost / 2).max(self.spacing.saturating_sub(spent));
         self.paused_until = Some(now + pause.max(SHORTEST_PAUSE));
-        self.interrupt = None;
+        let throttled = self
+            .interrupt
+            .take()
+            .is_some_and(|interrupt| interrupt.throttled);
+        self.throttled += (f64::from(throttled) - self.throttled) / f64::from(self.costs);
     }
 }
 

@@ -186,6 +186,7 @@ impl Sampler {
             self.limiter.serving(counter, job.started, repeats, guest);
         }
         (guest.device).overflow(job.counters, sample.as_ref(), guest.vcpu, guest.source);
-        self.limiter.served(job.counters, job.started, guest);
+        self.limiter
+            .served(job.counters, job.started, repeats, guest);
     }
 }

@@ -115,11 +115,11 @@ fn a_profile_hardly_shows_the_guests_pmu_driver() {
             .options(["--force-mem-loads"])
             .workloads(["measure", "skew"]);
         // Only the guest has its kernel's symbols.
-        let report = "perf script -F period,ip,sym";
+        let report = "perf script -F period,ip,sym,iregs";
         PROFILERS.iter().fold(plan, |plan, (name, perf)| {
             plan.case(
                 *name,
-                format!("SAMPLES=700 perf {perf} measure run skew 500000 >log; {report}"),
+                format!("SAMPLES=700 perf {perf} -Icx measure run skew 500000 >log; {report}"),
             )
         })
     });
@@ -129,7 +129,9 @@ fn a_profile_hardly_shows_the_guests_pmu_driver() {
         for line in GUEST.passed(name).stdout_text().lines() {
             let period: f64 = line.split_whitespace().next().unwrap().parse().unwrap();
             all += period;
-            if parts.iter().any(|part| line.contains(part)) && !line.contains("apic") {
+            // The timer's interrupt writes the APIC's MSRs, and IA32_TSC_DEADLINE by the driver's function.
+            let is_timer = line.contains("apic") || line.trim_end().ends_with("CX:0x6e0");
+            if parts.iter().any(|part| line.contains(part)) && !is_timer {
                 in_driver += period;
             }
         }

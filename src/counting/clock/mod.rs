@@ -298,6 +298,18 @@ impl KickSource for Clock {
         true
     }
 
+    /// The time went into leaving and entering the guest, and is not the instruction's. A sample soon
+    /// after would fall in the guest's PMU driver too, so it waits for any part of a period.
+    fn kicked_in_trap(&mut self) -> bool {
+        let running = self.counters.iter().filter(|counter| counter.running);
+        let spacing = running.map(|counter| counter.spacing).min().unwrap_or(0);
+        self.defer(Duration::from_nanos(
+            self.now() % spacing.clamp(1, IDLE_WAIT),
+        ));
+        self.armed = None;
+        false
+    }
+
     fn defer(&mut self, wait: Duration) {
         self.not_before = self.not_before.max(self.now() + wait.as_nanos() as u64);
         self.stale = true;

@@ -77,6 +77,15 @@ fn the_kick_that_finds_the_ring_again_is_a_sample_although_a_tick_reloaded_the_c
 }
 
 #[test]
+fn a_kick_that_falls_in_a_pmu_trap_is_taken_within_the_next_period() {
+    let (mut clock, period) = (sampling(), 1_000_000);
+    clock.expect_spacing(CounterId::IBS_OP, period);
+    (clock.ring, clock.time) = (Ring::User, [0, 7_300_000]);
+    assert!(!clock.kicked_in_trap());
+    assert_eq!(run_to_kick(&mut clock, Ring::User), 300_000);
+}
+
+#[test]
 fn a_slow_sample_does_not_delay_a_later_profile() {
     let (mut clock, now) = (sampling(), Instant::now());
     clock.defer(100 * MS);

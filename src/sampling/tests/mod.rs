@@ -33,6 +33,7 @@ const LBR_CTL: u32 = 0x14ce;
 const CYCLES: u64 = 0x41_003c;
 const LOADS: u64 = 0x41_81d0;
 const INT: u64 = 1 << 20;
+const ENABLE: u64 = 1 << 22;
 
 const DS: u64 = 0xffff_fe00_0000_0000;
 const BUFFER: u64 = DS + 0x1000;

@@ -147,6 +147,28 @@ fn late_samples_at_a_frequency_stay_two_ticks_apart() {
 }
 
 #[test]
+fn a_guest_that_throttles_each_sample_loses_few_events() {
+    const TO_NEXT_TICK: Duration = Duration::from_millis(2);
+    let mut guest = guest(true);
+    guest.start(CYCLES, 250_000);
+    let (began, mut stopped) = (guest.now, Duration::ZERO);
+    while guest.now - began < Duration::from_secs(2) {
+        guest.run_to_kick();
+        if guest.device.take_pmi().is_some() {
+            guest.write(GLOBAL, 0);
+            guest.write(ACK, 1 | 1 << 62);
+            guest.drain();
+            guest.write(SELECT, CYCLES & !ENABLE);
+            guest.write(GLOBAL, 1);
+            guest.now += TO_NEXT_TICK;
+            stopped += TO_NEXT_TICK;
+            guest.write(SELECT, CYCLES);
+        }
+    }
+    assert!((60..=120).contains(&stopped.as_millis()), "{stopped:?}");
+}
+
+#[test]
 fn a_stride_ends_with_its_profile() {
     let mut guest = guest(true);
     profile(&mut guest, CYCLES | INT, 1000);
