@@ -15,7 +15,7 @@ const JUMP_UP: u64 = 4;
 const JUMP_DOWN: u64 = 1024;
 
 /// The most records that one sample is written as.
-pub(super) const MOST_RECORDS: u64 = 256;
+pub(super) const MOST_RECORDS: u64 = 1024;
 
 /// One counter's periods. It is not saved: the next writes rebuild it.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,8 @@ pub(crate) struct Backlog {
     pub(crate) reloaded: bool,
     /// `None` for a new profile, whose every period is served until a stride is chosen.
     pub(crate) stride: Option<f64>,
+    /// The period at the last sample.
+    sampled: u64,
     /// The events from the last write to the wrap.
     written: u64,
     /// The events that the guest can see since a wrap that it has yet to answer.
@@ -41,6 +43,7 @@ impl Backlog {
             period,
             reloaded: false,
             stride: None,
+            sampled: 0,
             written: period,
             overrun: None,
             events: 0,
@@ -64,7 +67,8 @@ impl Backlog {
             None if left < former / JUMP_DOWN => *self = Self::new(left),
             None => self.period = former.max(left),
         }
-        if self.period / JUMP_UP >= former {
+        // `former` may have been only what a tick left of a period.
+        if self.period / JUMP_UP >= former.max(self.sampled) {
             self.stride = None;
         }
         self.written = left;
@@ -123,6 +127,7 @@ impl Backlog {
 
     /// Ends the backlog with a sample, `overrun` events after the wrap. Returns its periods.
     pub(super) fn settle(&mut self, overrun: u64) -> u64 {
+        self.sampled = self.period;
         let events = std::mem::take(&mut self.events).saturating_add(self.fraction);
         if !self.skips_periods() {
             self.fraction = 0;
@@ -139,5 +144,24 @@ impl Backlog {
             true => 0,
             false => self.settle(overrun),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remainder_that_was_taken_for_the_period_costs_no_stride() {
+        let mut backlog = Backlog::new(1000);
+        backlog.stride = Some(100.0);
+        backlog.settle(0);
+        for left in [100, 1000] {
+            backlog.count(5000, Some(4000));
+            backlog.write(left);
+        }
+        assert_eq!((backlog.period, backlog.stride), (1000, Some(100.0)));
+        backlog.write(4000);
+        assert_eq!(backlog.stride, None);
     }
 }

@@ -29,6 +29,8 @@ const TWO_TICKS: Duration = Duration::from_millis(8);
 /// Linux throttles an event whose interrupts are slow: it stops the counter until the next timer tick.
 /// Samples this far apart leave a twentieth of the events uncounted, with ticks of 4 ms.
 const THROTTLED: Duration = Duration::from_millis(40);
+/// They stay closer where that would take more records than Linux's PEBS buffer holds with registers.
+const THROTTLED_STRIDE: f64 = 256.0;
 
 /// Bounds the rate of samples, and so of interrupts, at 10,000 a second for each vCPU.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
@@ -186,13 +188,12 @@ impl RateLimiter {
             .min(SPARSE)
             .max(self.cost)
             .max(self.spacing * 5 / 4)
-            .max(THROTTLED.mul_f64(self.throttled))
             .max(2 * SHORTEST_PAUSE)
     }
 
     /// Ends any stride that has held an overflow back for far too long.
     fn drop_stale_strides(&mut self, guest: &mut Stopped) {
-        let (ran, patience) = (self.ran(guest.now), 8 * self.interval() + IDLE);
+        let (ran, patience) = (self.ran(guest.now), 8 * self.interval().max(THROTTLED.mul_f64(self.throttled)) + IDLE);
         for counter in guest.device.running().iter() {
             let profile = &mut self.profiles[counter.index()];
             if guest.device.backlog(counter).skips_periods() && ran > profile.sampled + patience {
@@ -249,7 +250,9 @@ impl RateLimiter {
         let elapsed = ran.saturating_sub(profile.sampled);
         if profile.limited && profile.samples > 0 && !elapsed.is_zero() {
             // Bounded steps, which shrink, find the stride quickly and then hold it.
-            let ideal = backlog.periods() * interval.div_duration_f64(elapsed);
+            let stride_for = |time: Duration| backlog.periods() * time.div_duration_f64(elapsed);
+            let spared = stride_for(THROTTLED.mul_f64(self.throttled)).min(THROTTLED_STRIDE);
+            let ideal = stride_for(interval).max(spared);
             if profile.samples < 4 {
                 // A very short period starts from what the pause has skipped anyway.
                 profile.stride = profile.stride.max(backlog.periods().min(ideal));
