@@ -9,7 +9,9 @@ set -eu -o pipefail
 cd "$(dirname "$0")"
 
 # `vm-pmu` fetches the guest's kernel, perf, BusyBox and QEMU by itself.
-packages=(binutils bolt-19 busybox-static gcc gdb jq libc6-dev procps python3 shellcheck valgrind)
+packages=(binutils bolt-19 busybox-static gcc gdb gpg gpg-agent gpgv jq libc6-dev make procps python3
+    python3-venv shellcheck valgrind xz-utils)
+[[ ${1:-} != --long ]] || packages+=(debootstrap nodejs)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     as_root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")

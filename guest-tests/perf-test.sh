@@ -35,7 +35,7 @@ done
 
 # BusyBox's sh would prefer its own grep to GNU's.
 # shellcheck disable=SC2016 # The guest expands these.
-exec "$vm_pmu" run "${copies[@]}" "$@" -- /bin/bash -c '
+exec "$vm_pmu" run --isolated "${copies[@]}" "$@" -- /bin/bash -c '
     set -o pipefail
     ln -sf /bin/dash /bin/sh
     mount -t cgroup2 cgroup2 /sys/fs/cgroup

@@ -36,9 +36,19 @@ pub fn open(path: &Path, limit: u64) -> Result<File> {
     Ok(File::open(path)?)
 }
 
+/// Reads the output of another `vm-pmu`, from a file or a pipe. However short the guest's `timeout`,
+/// that one gets a minute.
+pub fn read_json(path: &Path, timeout: Option<Duration>) -> Result<String> {
+    let patience = timeout.map(|time| time.max(Duration::from_secs(60)));
+    let bytes = read_stream(path, 1 << 20, patience)?;
+    Ok(String::from_utf8_lossy(&bytes)
+        .trim_start_matches('\u{feff}')
+        .into())
+}
+
 /// Reads at most `limit` bytes of a file or a pipe, and waits at most `patience` for a writer that
 /// is there but slow.
-pub fn read_stream(path: &Path, limit: u64, patience: Option<Duration>) -> Result<Vec<u8>> {
+fn read_stream(path: &Path, limit: u64, patience: Option<Duration>) -> Result<Vec<u8>> {
     let mut options = File::options();
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = options.read(true).custom_flags(flags).open(path)?;

@@ -7,6 +7,8 @@
 //! | Part | Its job |
 //! |---|---|
 //! | `commands` | The subcommands and their options |
+//! | `caller` | The caller's files, standard input, terminal and signals, for a guest |
+//! | `share` | The server of those files |
 //! | `emulated` | The emulated host, seen from outside |
 //! | `vmm` | The VMM |
 //! | `image` | A machine's initramfs and kernel command line |
@@ -14,10 +16,11 @@
 //! | `agent` | The init process of each machine |
 //! | `selftest` | The cases of the guest test image |
 //! | `protocol` | What passes between a machine and whoever runs it |
-//! | The single files | This process's streams, input files, exit status and host |
+//! | The single files | This process's streams, input files, signals, exit status and host |
 
 mod agent;
 mod assets;
+mod caller;
 mod commands;
 mod console;
 mod emulated;
@@ -28,6 +31,8 @@ mod input;
 mod output;
 mod protocol;
 mod selftest;
+mod share;
+mod signals;
 mod vmm;
 
 use std::io::Write;
@@ -43,6 +48,9 @@ fn main() -> ExitCode {
         agent::main();
     }
     env_logger::Builder::from_env(env_logger::Env::new().filter_or(LOG_VARIABLE, "info"))
+        // A guest could fill the log through these.
+        .filter_module("fuse_backend_rs", log::LevelFilter::Off)
+        .filter_module("virtio_queue", log::LevelFilter::Off)
         .format(|out, record| {
             let message = vmm::in_terms_of_options(record.args().to_string());
             writeln!(out, "vm-pmu: {message}")

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Our standard streams, and files of results. A reader that has stalled must not keep a machine from sending its files,
-//! so once the time is up, what it does not take is dropped.
+//! Our standard streams, and files of results. A reader that has stalled must not keep a machine
+//! from sending its files, so once the time is up, what it does not take is dropped.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -24,7 +24,13 @@ pub const LOG_VARIABLE: &str = "VM_PMU_LOG";
 const STALL: Duration = Duration::from_secs(5);
 
 static LIMIT: OnceLock<(Instant, Duration)> = OnceLock::new();
+static RAW: AtomicBool = AtomicBool::new(false);
 static STALLED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+
+/// Says whether standard error is a raw terminal, on which a line needs a carriage return too.
+pub fn set_raw(raw: bool) {
+    RAW.store(raw, Ordering::Relaxed);
+}
 
 /// Drops output that has stalled once `limit` has passed. Only the first call counts.
 pub fn give_up_after(limit: Duration) {
@@ -69,6 +75,16 @@ impl Write for Output {
         let stalled = &STALLED[*self as usize];
         match self {
             Self::Stdout => write(io::stdout().lock(), bytes, stalled),
+            Self::Stderr if RAW.load(Ordering::Relaxed) => {
+                let line = bytes
+                    .split(|&byte| byte == b'\n')
+                    .next()
+                    .unwrap_or_default();
+                match bytes {
+                    [b'\n', ..] => write(io::stderr().lock(), b"\r\n", stalled).map(|_| 1),
+                    _ => write(io::stderr().lock(), line, stalled),
+                }
+            }
             Self::Stderr => write(io::stderr().lock(), bytes, stalled),
         }
     }

@@ -212,6 +212,8 @@ impl Run {
     pub fn output_with(&mut self, meanwhile: impl FnOnce(&mut Child)) -> Output {
         let _slot = GuestSlot::acquire();
         let mut child = KillOnDrop(self.command.spawn().unwrap());
+        // The child alone is to hold its streams.
+        (self.command.stdin(Stdio::null()).stdout(Stdio::null())).stderr(Stdio::null());
         meanwhile(&mut child.0);
         match child.0.wait_timeout(self.timeout).unwrap() {
             Some(status) => Output::load(&self.dir, shell_status(status)),

@@ -7,7 +7,7 @@ use crate::{Run, workload};
 /// Takes the program and its argument. After each of its lines, this prints the KiB of the VMM's
 /// anonymous memory, without the guest's RAM.
 const SCRIPT: &str = r#"
-    vm-pmu run --counters exact --memory 700M --copy "$1" -- \
+    vm-pmu run --isolated --counters exact --memory 700M --copy "$1" -- \
         sh -c 'echo; perf stat -o /dev/null -e instructions:u "$0" "$1"' "$@" |
     while read -r _; do
         for vmm in $(pidof vm-pmu); do cat "/proc/$vmm/smaps"; done |

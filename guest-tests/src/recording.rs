@@ -99,7 +99,7 @@ impl Recording {
     }
 
     /// The same, to be read by the perf of the suite that wrote it.
-    pub(crate) fn from_debian(path: PathBuf, debian: Option<&'static str>) -> Self {
+    pub fn from_debian(path: PathBuf, debian: Option<&'static str>) -> Self {
         Self { path, debian }
     }
 

@@ -110,7 +110,7 @@ impl Plan {
             host.enter(&mut run);
             run.args(["vm-pmu"]);
         }
-        run.args(["run", "--out", "out", "--stats", "stats.json"])
+        run.args(["run", "--isolated", "--out", "out", "--stats", "stats.json"])
             .args(["--timeout", &self.seconds.to_string()])
             .args(&self.options);
         for path in copies {

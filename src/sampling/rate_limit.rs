@@ -193,7 +193,10 @@ impl RateLimiter {
 
     /// Ends any stride that has held an overflow back for far too long.
     fn drop_stale_strides(&mut self, guest: &mut Stopped) {
-        let (ran, patience) = (self.ran(guest.now), 8 * self.interval().max(THROTTLED.mul_f64(self.throttled)) + IDLE);
+        let (ran, patience) = (
+            self.ran(guest.now),
+            8 * self.interval().max(THROTTLED.mul_f64(self.throttled)) + IDLE,
+        );
         for counter in guest.device.running().iter() {
             let profile = &mut self.profiles[counter.index()];
             if guest.device.backlog(counter).skips_periods() && ran > profile.sampled + patience {

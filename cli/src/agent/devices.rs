@@ -4,23 +4,17 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::system::finit_module;
 
 use crate::protocol::job::KVM_GROUP;
 
 /// The emulated host's virtio serial port.
 const PORT: &str = "/dev/vport0p1";
 
-pub fn load_kvm(modules: &[PathBuf]) -> Result<()> {
-    for module in modules {
-        finit_module(File::open(module)?, c"", 0)
-            .with_context(|| format!("cannot load {}", module.display()))?;
-    }
+pub fn set_up_kvm() -> Result<()> {
     // Polling in an idle vCPU would burn the real host's time.
     fs::write("/sys/module/kvm/parameters/halt_poll_ns", "0").context("the kernel lacks KVM")?;
     // A guest in shared memory would otherwise fault it in by small pages after each respawn.

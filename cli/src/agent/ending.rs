@@ -1,14 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Ends the command when the machine's time is up, so that its files can still be sent.
+//! Ends the command when the machine's time is up, so that its files can still be finished
+//! and sent.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-
-use rustix::termios::tcgetattr;
 
 use crate::protocol::timeout::TIME_TO_END;
 
@@ -19,32 +16,16 @@ pub fn has_begun() -> bool {
     BEGUN.load(Ordering::SeqCst)
 }
 
-/// Starts a thread that ends every process once `asked` returns true.
-pub fn end_when(asked: impl FnOnce() -> bool + Send + 'static) {
-    thread::spawn(|| {
-        // Without it, the thread only runs later.
-        let _ = outrank_the_command();
-        if asked() {
-            BEGUN.store(true, Ordering::SeqCst);
-            signal_all(libc::SIGTERM);
-            signal_all(libc::SIGCONT);
+/// Tells every process to end, and kills those that have not done so in time.
+pub fn begin() {
+    if !BEGUN.swap(true, Ordering::SeqCst) {
+        signal_all(libc::SIGTERM);
+        signal_all(libc::SIGCONT);
+        thread::spawn(|| {
             thread::sleep(TIME_TO_END);
             signal_all(libc::SIGKILL);
-        }
-    });
-}
-
-/// Waits for the end of file that our VMM types on the serial port. No exit is taken meanwhile.
-pub fn asked_on_serial_port() -> bool {
-    let wait = || -> io::Result<()> {
-        let mut options = File::options();
-        let options = options.read(true).custom_flags(libc::O_NOCTTY);
-        let mut port = options.open("/dev/ttyS0")?;
-        let _len = port.read(&mut [0])?;
-        // A hangup ends the read too, and makes this fail.
-        Ok(tcgetattr(&port).map(drop)?)
-    };
-    wait().is_ok()
+        });
+    }
 }
 
 /// Signals every process but the agent.

@@ -8,23 +8,21 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::sync::mpsc::Sender;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::ending::outrank_the_command;
+use super::ending::{self, outrank_the_command};
 
 /// A beat interrupts one CPU, and this thread then visits the others. A beat that is not zero says
 /// that the time is up.
-pub fn spread(mut port: File, time_is_up: Sender<()>) -> io::Result<()> {
+pub fn spread(mut port: File) -> io::Result<()> {
     let cpus = sched_getaffinity(None)?;
     // A busy CPU is interrupted only for a thread that outranks its own.
     outrank_the_command()?;
     let mut beats = [0; 512];
     while let len @ 1.. = port.read(&mut beats)? {
         if beats[..len].iter().any(|&beat| beat != 0) {
-            // It fails once the first has been taken.
-            let _ = time_is_up.send(());
+            ending::begin();
         }
         for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| cpus.is_set(*cpu)) {
             let mut only = CpuSet::new();

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 
-use super::archive::{Archive, Suite};
+use super::archive::{Archive, Suite, is_kernel_part};
 use super::program::output_of;
 
 /// The system's hooks act on the system's state. Suites share their lists, so none are cleaned up.
@@ -146,9 +146,8 @@ impl Apt<'_> {
             let listing = output_of(command.args(["depends", &target]).args(&parts[next..]))?;
             next = parts.len();
             for line in listing.lines() {
-                // Only the kernel's own packages are named after its flavour.
                 if let Some(name) = line.trim().strip_prefix("Depends: ")
-                    && name.ends_with("-amd64")
+                    && is_kernel_part(name)
                     && !parts.iter().any(|part| part == name)
                 {
                     parts.push(name.into());

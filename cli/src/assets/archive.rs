@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Debian's archive: its suites, and the mirror that this system uses.
+//! The archives of Debian and Ubuntu: their suites, and the mirror that this system's apt uses.
 
 use std::process::Command;
 use std::str::FromStr;
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::program::output_of;
 
 const SIGNED_BY_DEBIAN: &str = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
+const SIGNED_BY_UBUNTU: &str = "signed-by=/usr/share/keyrings/ubuntu-archive-keyring.gpg";
 const BACKPORTS: &str = "-backports";
 
 /// A release with its security updates, such as `trixie`, or with its backports too.
@@ -52,8 +53,20 @@ impl fmt::Display for Suite {
     }
 }
 
+/// Whether a package that a kernel needs is a part of it. Those are named after its flavour.
+pub fn is_kernel_part(name: &str) -> bool {
+    name.ends_with("-amd64") || name.ends_with("-generic") && !name.contains("-zfs-")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Debian,
+    Ubuntu,
+}
+
 /// Where this system gets its packages.
 pub struct Archive {
+    pub vendor: Vendor,
     /// The release that this system runs.
     pub release: String,
     pub mirror: String,
@@ -66,7 +79,8 @@ impl Archive {
     /// Reads the system's release and apt's sources.
     pub fn of_this_system() -> Result<Self> {
         let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let release = debian_release(&os_release).context("only on Debian can it be fetched")?;
+        let (vendor, release) =
+            release_of(&os_release).context("this is neither Debian nor Ubuntu")?;
         let targets = output_of(Command::new("apt-get").args([
             "indextargets",
             "--no-release-info",
@@ -74,11 +88,11 @@ impl Archive {
             "Component: main",
             "Identifier: Packages",
         ]))?;
-        Self::among(&targets, release)
+        Self::among(&targets, vendor, release)
     }
 
-    /// Picks Debian's own archives from lines of a URI and a suite.
-    fn among(targets: &str, release: &str) -> Result<Self> {
+    /// Picks the vendor's own archives from lines of a URI and a suite.
+    fn among(targets: &str, vendor: Vendor, release: &str) -> Result<Self> {
         let targets: Vec<_> = targets.lines().filter_map(|t| t.split_once(' ')).collect();
         let serving = |suffix: &str| {
             let target = [release, "stable", "oldstable"]
@@ -93,10 +107,15 @@ impl Archive {
         };
         let mirror = serving("-updates").or_else(|| serving(""));
         Ok(Self {
+            vendor,
             release: release.into(),
-            mirror: mirror.context("apt's sources name no Debian mirror")?,
+            mirror: mirror
+                .with_context(|| format!("apt's sources name no mirror of {vendor:?}"))?,
             security_mirror: serving("-security"),
-            trust: SIGNED_BY_DEBIAN,
+            trust: match vendor {
+                Vendor::Debian => SIGNED_BY_DEBIAN,
+                Vendor::Ubuntu => SIGNED_BY_UBUNTU,
+            },
         })
     }
 
@@ -111,13 +130,16 @@ impl Archive {
     }
 }
 
-/// The code name in an os-release file, if the system is Debian.
-fn debian_release(os_release: &str) -> Option<&str> {
+/// The vendor and the code name in an os-release file. Systems that build on Ubuntu name its release.
+fn release_of(os_release: &str) -> Option<(Vendor, &str)> {
     let value = |key| {
         let mut lines = os_release.lines();
         lines.find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"')))
     };
-    value("VERSION_CODENAME=").filter(|_| value("ID=") == Some("debian"))
+    match value("ID=")? {
+        "debian" => Some((Vendor::Debian, value("VERSION_CODENAME=")?)),
+        _ => Some((Vendor::Ubuntu, value("UBUNTU_CODENAME=")?)),
+    }
 }
 
 #[cfg(test)]
@@ -125,22 +147,19 @@ mod tests {
     use super::*;
 
     fn sources(targets: &str, release: &str, suite: &str) -> Vec<String> {
-        let archive = Archive::among(targets, release).unwrap();
+        let archive = Archive::among(targets, Vendor::Debian, release).unwrap();
         let sources = archive.sources(&suite.parse().unwrap());
         let place = |line: &str| line.split_once("] ").unwrap().1.to_owned();
         sources.lines().map(place).collect()
     }
 
     #[test]
-    fn only_debian_has_a_release() {
-        assert_eq!(
-            debian_release("VERSION_CODENAME=\"trixie\"\nID=debian\n"),
-            Some("trixie")
-        );
-        assert_eq!(
-            debian_release("ID_LIKE=debian\nID=ubuntu\nVERSION_CODENAME=noble\n"),
-            None
-        );
+    fn only_debian_and_ubuntu_have_a_release() {
+        let debian = release_of("VERSION_CODENAME=\"trixie\"\nID=debian\n");
+        assert_eq!(debian, Some((Vendor::Debian, "trixie")));
+        let mint = release_of("ID=linuxmint\nVERSION_CODENAME=wilma\nUBUNTU_CODENAME=noble\n");
+        assert_eq!(mint, Some((Vendor::Ubuntu, "noble")));
+        assert_eq!(release_of("ID=fedora\nVERSION_CODENAME=\"\"\n"), None);
     }
 
     #[test]
@@ -170,7 +189,14 @@ mod tests {
 
     #[test]
     fn no_mirror_is_an_error() {
-        assert!(Archive::among("http://vendor.invalid/ nodistro\n", "bookworm").is_err());
+        assert!(
+            Archive::among(
+                "http://vendor.invalid/ nodistro\n",
+                Vendor::Debian,
+                "bookworm"
+            )
+            .is_err()
+        );
     }
 
     #[test]

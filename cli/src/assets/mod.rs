@@ -2,16 +2,18 @@
 
 //! The kernel and programs that machines are made of.
 //!
-//! Each comes from its option, else the cache, else `PATH` if new enough, else Debian's packages.
-//! `--debian` narrows that to one suite's packages.
+//! Each comes from its option, else the cache, else `PATH` if new enough, else the packages of
+//! Debian or Ubuntu. `--debian` narrows that to one suite's packages.
 
 mod apt;
 mod archive;
 mod cache;
 mod kernel;
+mod mirror;
 mod modules;
 mod package;
 mod program;
+pub mod symbols;
 mod tool;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +21,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use self::archive::Suite;
+pub use self::modules::Module;
 use self::package::Package;
 pub use self::program::{LIBRARY_FOLDERS, Program, output_of};
 use self::tool::Tool;
@@ -42,12 +45,12 @@ const QEMU: Tool = Tool {
 pub struct HostKernel {
     pub vmlinux: PathBuf,
     /// In loading order.
-    pub modules: Vec<PathBuf>,
+    pub modules: Vec<Module>,
 }
 
 /// The options that replace what is otherwise found or fetched.
 #[derive(Debug, Default, clap::Args)]
-#[command(next_help_heading = "Parts (on Debian, fetched into $VM_PMU_CACHE when lacking)")]
+#[command(next_help_heading = "Parts (fetched into $VM_PMU_CACHE when lacking)")]
 pub struct Assets {
     /// Take the kernels, perf and QEMU from this suite, such as trixie or trixie-backports
     #[arg(long, value_name = "SUITE", env = "VM_PMU_DEBIAN")]
@@ -81,12 +84,29 @@ impl Assets {
         kernel::vmlinux(&self.kernel_image()?)
     }
 
+    /// The modules with which the guest mounts the host's files.
+    pub fn guest_modules(&self) -> Result<Vec<Module>> {
+        modules::beside(
+            &self.kernel_image()?,
+            &["virtio_mmio", "virtiofs", "overlay"],
+        )
+    }
+
+    /// The options with which `vm-pmu perf` runs the same perf, each followed by a space.
+    pub fn perf_options(&self) -> String {
+        match (&self.perf, &self.debian) {
+            (Some(perf), _) => format!("--perf {perf:?} "),
+            (None, Some(suite)) => format!("--debian {suite} "),
+            (None, None) => String::new(),
+        }
+    }
+
     /// The emulated host's kernel.
     pub fn host_kernel(&self) -> Result<HostKernel> {
         let image = self.image(self.host_kernel.as_deref(), "--host-kernel")?;
         Ok(HostKernel {
             vmlinux: kernel::vmlinux(&image)?,
-            modules: modules::beside(&image)?,
+            modules: modules::beside(&image, &["virtio_pci", "virtio_console", "kvm_amd"])?,
         })
     }
 

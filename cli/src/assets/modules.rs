@@ -15,12 +15,16 @@ use walkdir::WalkDir;
 
 use super::kernel;
 
-/// What the emulated host needs. A kernel may have any of them built in.
-const WANTED: [&str; 3] = ["virtio_pci", "virtio_console", "kvm_amd"];
+/// A module, uncompressed.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Module {
+    pub name: String,
+    pub file: PathBuf,
+}
 
-/// The emulated host's modules for the kernel `ROOT/boot/vmlinuz-V`, which are in
-/// `ROOT/lib/modules/V`, or for a kernel in that folder. They are uncompressed, in loading order.
-pub fn beside(image: &Path) -> Result<Vec<PathBuf>> {
+/// The `wanted` modules and those that they need, in loading order. The kernel `ROOT/boot/vmlinuz-V`
+/// has them in `ROOT/lib/modules/V`, and so has one in that folder. Any may be built in.
+pub fn beside(image: &Path, wanted: &[&str]) -> Result<Vec<Module>> {
     let image = fs::canonicalize(image)?;
     let root = image.ancestors().nth(2).unwrap_or(Path::new("/"));
     let name = image.file_name().unwrap_or_default().to_string_lossy();
@@ -41,19 +45,15 @@ pub fn beside(image: &Path) -> Result<Vec<PathBuf>> {
         known.then(|| (name.replace('-', "_"), file.path().to_owned()))
     });
     let (mut unloaded, mut order) = (named.collect(), Vec::new());
-    for name in WANTED {
+    for name in wanted {
         add(name, &mut unloaded, &mut order)?;
     }
     Ok(order)
 }
 
 /// Moves a module from `unloaded` to `order`, after those that it needs.
-fn add(
-    name: &str,
-    unloaded: &mut HashMap<String, PathBuf>,
-    order: &mut Vec<PathBuf>,
-) -> Result<()> {
-    let Some(file) = unloaded.remove(&name.replace('-', "_")) else {
+fn add(name: &str, unloaded: &mut HashMap<String, PathBuf>, order: &mut Vec<Module>) -> Result<()> {
+    let Some((name, file)) = unloaded.remove_entry(&name.replace('-', "_")) else {
         return Ok(());
     };
     let cannot_use = || format!("cannot use the module {}", file.display());
@@ -61,7 +61,7 @@ fn add(
     for needed in dependencies(&module).with_context(cannot_use)?.split(',') {
         add(needed, unloaded, order)?;
     }
-    order.push(module);
+    order.push(Module { name, file: module });
     Ok(())
 }
 
@@ -106,7 +106,11 @@ mod tests {
         for image in [root.join("boot/vmlinuz-7.3-x"), folder.join("vmlinuz")] {
             fs::write(&image, "").unwrap();
             assert_eq!(kernel::image_in(&root).unwrap(), image);
-            assert_eq!(beside(&image).unwrap(), expected);
+            let modules = beside(&image, &["built_in", "kvm_amd"]).unwrap();
+            assert_eq!(
+                Vec::from_iter(modules.into_iter().map(|module| module.file)),
+                expected
+            );
             fs::remove_file(image).unwrap();
         }
     }

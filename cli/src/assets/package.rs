@@ -1,19 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Fetches a Debian package into the cache, from a given suite or from the first that has it.
+//! Fetches a package into the cache, from a given suite or from the first that has it.
 //!
 //! The entry `NAME+SUITE` is a folder laid out as under `/`, and `NAME+default` links to one.
 
-use std::fs;
 use std::io::ErrorKind::AlreadyExists;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
+use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::apt::Apt;
-use super::archive::{Archive, Suite};
+use super::archive::{Archive, Suite, Vendor};
 use super::cache::Cache;
+use super::mirror::{self, Mirror};
 
 /// The releases whose own kernel, perf and QEMU are too old.
 const OLD_RELEASES: [&str; 2] = ["bullseye", "bookworm"];
@@ -24,7 +25,39 @@ const KERNEL: &str = "linux-image-cloud-amd64";
 /// The newer kernel among Debian 12's security updates.
 const BOOKWORM_NEWER_KERNEL: &str = "linux-image-6.12-cloud-amd64";
 
-/// A Debian package.
+/// The first long-term release of Ubuntu whose kernel, perf and QEMU will do, and that kernel.
+const UBUNTU_RELEASE: &str = "resolute";
+const UBUNTU_KERNEL: &str = "linux-image-virtual";
+
+/// Where packages come from.
+enum Origin {
+    Apt(Archive),
+    Mirror(Mirror),
+}
+
+impl Origin {
+    /// The mirror that the user has named, or else apt's.
+    fn find() -> Result<Self> {
+        match env::var(mirror::VARIABLE)
+            .ok()
+            .filter(|url| !url.is_empty())
+        {
+            Some(url) => Mirror::new(&url).map(Self::Mirror),
+            None => Archive::of_this_system()
+                .map(Self::Apt)
+                .with_context(name_a_mirror),
+        }
+    }
+}
+
+fn name_a_mirror() -> String {
+    format!(
+        "to fetch it from Debian, set {} to the address of any Debian mirror",
+        mirror::VARIABLE
+    )
+}
+
+/// A package of Debian or Ubuntu.
 #[derive(Clone, Copy, Debug)]
 pub enum Package {
     /// Any version will do.
@@ -59,17 +92,31 @@ impl Package {
         let cache = Cache::locate()?;
         let entry = self.entry(&cache, suite);
         if !entry.exists() {
-            let archive = Archive::of_this_system()?;
-            match suite {
-                Some(suite) => drop(self.fetch_as(self.name(), suite, &archive, &cache)?),
-                None => self.fetch_default(&archive, &cache)?,
+            let origin = Origin::find()?;
+            match (suite, &origin) {
+                (Some(_), Origin::Apt(archive)) if archive.vendor != Vendor::Debian => {
+                    bail!(name_a_mirror())
+                }
+                (Some(suite), _) => drop(self.fetch_as(self.name(), suite, &origin, &cache)?),
+                (None, _) => self.fetch_default(&origin, &cache)?,
             }
         }
         Ok(fs::canonicalize(entry)?)
     }
 
-    /// The names and suites to try on a system that runs `release`, best first.
-    fn candidates(self, release: &str) -> Vec<(&'static str, Suite)> {
+    /// The names and suites to try, best first.
+    fn candidates(self, origin: &Origin) -> Vec<(&'static str, Suite)> {
+        let release = match origin {
+            Origin::Mirror(_) => FALLBACKS[0],
+            Origin::Apt(archive) if archive.vendor == Vendor::Debian => &archive.release,
+            Origin::Apt(archive) => {
+                return vec![match self {
+                    Self::Any(name) => (name, Suite::named(&archive.release)),
+                    Self::Recent(name) => (name, Suite::named(UBUNTU_RELEASE)),
+                    Self::Kernel => (UBUNTU_KERNEL, Suite::named(UBUNTU_RELEASE)),
+                }];
+            }
+        };
         let mut candidates = Vec::new();
         if matches!(self, Self::Any(_)) || !OLD_RELEASES.contains(&release) {
             candidates.push((self.name(), release));
@@ -86,10 +133,10 @@ impl Package {
     }
 
     /// Links the default entry to the first candidate that can be fetched.
-    fn fetch_default(self, archive: &Archive, cache: &Cache) -> Result<()> {
+    fn fetch_default(self, origin: &Origin, cache: &Cache) -> Result<()> {
         let mut first_error = None;
-        for (name, suite) in self.candidates(&archive.release) {
-            match self.fetch_as(name, &suite, archive, cache) {
+        for (name, suite) in self.candidates(origin) {
+            match self.fetch_as(name, &suite, origin, cache) {
                 Ok(root) => {
                     let link = self.entry(cache, None);
                     if !link.exists() {
@@ -116,12 +163,18 @@ impl Package {
         self,
         name: &str,
         suite: &Suite,
-        archive: &Archive,
+        origin: &Origin,
         cache: &Cache,
     ) -> Result<PathBuf> {
         let fetched = cache.entry(&format!("{name}+{suite}"), |root| {
             let folder = cache.path("");
             log::info!("fetching {name} from {suite} into {}", folder.display());
+            let archive = match origin {
+                Origin::Apt(archive) => archive,
+                Origin::Mirror(mirror) => {
+                    return mirror.unpack(suite, name, matches!(self, Self::Kernel), root);
+                }
+            };
             let apt = Apt {
                 archive,
                 suite,

@@ -17,7 +17,10 @@ const GUEST_KERNEL: &str = "/boot/vmlinux";
 /// Returns the command's exit status.
 pub fn emulate(args: &MachineArgs) -> Result<u8> {
     let (mut image, perf) = args.image()?;
-    image.add_file(GUEST_KERNEL, args.assets.guest_kernel()?);
+    // The end of a kernel's name says where its modules are.
+    image.add_file("/boot/vmlinux-guest", args.assets.guest_kernel()?);
+    image.add_link(GUEST_KERNEL, "vmlinux-guest");
+    image.add_modules("/lib/modules/guest", args.assets.guest_modules()?);
     let (kernel, mut job) = add_kvm(&args.assets, &mut image, args.command.clone())?;
     job.send_files = args.out.is_some();
     for (name, path) in [
@@ -35,9 +38,10 @@ pub fn emulate(args: &MachineArgs) -> Result<u8> {
         cpus: args.cpus,
         memory,
         initramfs,
-        timeout: args.timeout_for(memory),
+        timeout: args.timeout_for(memory, false),
         append: args.append.clone(),
         console: args.console,
+        link: None,
     };
     let mut receiver = Receiver::standard(args.out.as_deref(), None)?;
     let ran = machine.run(&mut receiver);

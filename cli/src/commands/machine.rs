@@ -17,19 +17,19 @@ use crate::protocol::timeout::Timeout;
 /// What `run` and `emulate` have in common.
 #[derive(Debug, Args)]
 pub struct MachineArgs {
-    /// Put a file or folder, with the libraries it needs, at the same path inside (repeatable)
+    /// Give the machine its own copy of a file or folder, at the same path (repeatable)
     #[arg(long, value_name = "PATH")]
     pub copy: Vec<PathBuf>,
-    /// Receive the files that CMD leaves in its working folder
+    /// Put the files that CMD writes in its working folder into DIR, when it ends
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Number of CPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = cpus())]
     pub cpus: u8,
-    /// Memory, such as 512M or 2G [default: room for the files, plus 512M (run) or 2G (emulate)]
+    /// Memory, such as 512M or 2G [default: room for the files, plus up to 2G]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub memory: Option<u64>,
-    /// End CMD this long after the machine starts to boot. --out still gets its files
+    /// End CMD this long after the machine starts to boot. It may still finish its files
     #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
     pub timeout: Option<Duration>,
     /// Add to the kernel's command line (repeatable)
@@ -69,9 +69,9 @@ impl MachineArgs {
         Ok(memory)
     }
 
-    /// The time limit of a machine with this much memory.
-    pub fn timeout_for(&self, memory: u64) -> Option<Timeout> {
-        let files = self.out.is_some().then_some(memory);
+    /// The time limit of a machine with this much memory, which `writes` to the host's files or not.
+    pub fn timeout_for(&self, memory: u64, writes: bool) -> Option<Timeout> {
+        let files = self.out.is_some().then_some(memory).or(writes.then_some(0));
         self.timeout.map(|limit| Timeout { limit, files })
     }
 }

@@ -2,6 +2,7 @@
 
 //! The command line. Each subcommand has a file with its options, and only joins the other parts.
 
+mod count;
 mod emulate;
 mod host;
 mod image;
@@ -10,6 +11,7 @@ mod probe;
 mod run;
 mod selftest;
 mod values;
+mod view;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -17,12 +19,13 @@ use std::os::unix::process::CommandExt;
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use self::count::CountArgs;
 use self::image::ImageArgs;
 use self::machine::MachineArgs;
 use self::probe::ProbeArgs;
 use self::run::RunArgs;
 use self::selftest::SelftestArgs;
-use crate::assets::Assets;
+use crate::assets::{Assets, symbols};
 use crate::emulated;
 
 /// Runs perf in a KVM guest whose PMU lives in userspace.
@@ -37,9 +40,12 @@ pub struct Cli {
 pub enum Subcommand {
     /// Say what this host can back, and why not the rest
     Probe(ProbeArgs),
-    /// Boot a guest, run CMD in it and exit with its status
+    /// Run CMD in a guest, with this machine's files, and exit with its status
     #[command(after_help = STATUS_HELP)]
     Run(RunArgs),
+    /// Count CMD's instructions and branches exactly
+    #[command(after_help = COUNT_HELP, mut_arg("counters", |arg| arg.hide(true)))]
+    Count(CountArgs),
     /// Write the guest test image, for another VMM to boot
     Image(ImageArgs),
     /// Boot the guest test image here and print its results as TAP
@@ -50,7 +56,7 @@ pub enum Subcommand {
     /// CMD runs as root. `su user -c CMD` runs it as an ordinary user in group kvm.
     #[command(after_help = STATUS_HELP)]
     Emulate(MachineArgs),
-    /// Run the guest's perf here, for instance on a perf.data that --out brought back
+    /// Run the guest's perf here, with its kernel's symbols, to read a recording
     Perf {
         #[command(flatten)]
         assets: Assets,
@@ -77,6 +83,8 @@ pub enum Subcommand {
 const STATUS_HELP: &str = "The exit status is CMD's, or 124 after a timeout, 125 if vm-pmu or the \
     machine failed, 126 if CMD cannot be executed and 127 if it does not exist.";
 
+const COUNT_HELP: &str = "The exit status is that of `run`, or 1 if a count has grown too much.";
+
 const SELFTEST_HELP: &str = "The exit status is 0, or 1 if a case failed, 124 after a timeout and \
     125 if vm-pmu or the machine failed.";
 
@@ -84,12 +92,18 @@ const SELFTEST_HELP: &str = "The exit status is 0, or 1 if a case failed, 124 af
 pub fn dispatch(cli: Cli) -> Result<u8> {
     match cli.subcommand {
         Subcommand::Probe(args) => probe::probe(&args),
-        Subcommand::Run(args) => run::run(args),
+        Subcommand::Run(args) => run::run(args, Default::default()).map(|(status, _)| status),
+        Subcommand::Count(args) => count::count(args),
         Subcommand::Image(args) => image::image(&args),
         Subcommand::Selftest(args) => selftest::selftest(args),
         Subcommand::BootSelftest { plan } => selftest::boot(&plan),
         Subcommand::Emulate(args) => emulate::emulate(&args),
         Subcommand::Perf { assets, args } => {
+            if let Err(error) = symbols::show_to_perf() {
+                log::warn!(
+                    "perf will lack the guests' kernel symbols, which go in ~/.debug: {error:#}"
+                );
+            }
             let error = assets.perf()?.command().args(args).exec();
             Err(error).context("cannot start perf")
         }

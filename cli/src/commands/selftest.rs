@@ -125,6 +125,8 @@ fn run(args: SelftestArgs, sink: &mut dyn Sink) -> Result<()> {
             console: args.console,
             seccomp: true,
             repeatable: false,
+            link: None,
+            shares: false,
             pmu: args.pmu,
             baseline: None,
             migrate_every: None,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::assets::Assets;
-use crate::image::Image;
+use crate::image::{self, Image};
 use crate::protocol::job::{Job, Role};
 
 /// Adds KVM to `image`. Returns the kernel that it belongs to, and a job that loads it.
@@ -18,13 +18,8 @@ pub fn add_kvm(
     command: Vec<OsString>,
 ) -> Result<(PathBuf, Job)> {
     let kernel = assets.host_kernel()?;
-    let mut modules = Vec::new();
-    for (index, source) in kernel.modules.iter().enumerate() {
-        let path = PathBuf::from(format!("/run/vm-pmu/modules/{index}.ko"));
-        image.add_file(&path, source);
-        modules.push(path);
-    }
-    let mut job = Job::new(Role::EmulatedHost { modules }, command);
+    let mut job = Job::new(Role::EmulatedHost, command);
+    job.modules = image.add_modules(image::MODULES, kernel.modules);
     job.env.push(("VM_PMU_HOST".into(), "kvm".into()));
     Ok((kernel.vmlinux, job))
 }

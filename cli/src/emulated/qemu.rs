@@ -19,8 +19,10 @@ use crate::assets::Program;
 use crate::console::Console;
 use crate::exit::{self, TimedOut};
 use crate::image::{Initramfs, MIB, kernel_args};
+use crate::protocol::link::Ends;
 use crate::protocol::timeout::Timeout;
 use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
+use crate::signals;
 
 /// The longest that an interrupt waits if QEMU loses it. The agent's `heartbeat` says why.
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -40,6 +42,8 @@ pub struct Machine {
     pub timeout: Option<Timeout>,
     pub append: Vec<String>,
     pub console: bool,
+    /// The link that its ports 2 and 3 carry.
+    pub link: Option<Ends>,
 }
 
 impl Machine {
@@ -138,7 +142,7 @@ impl Machine {
             .args(["-chardev", "socket,id=agent,fd=0"])
             .args([
                 "-device",
-                &format!("virtio-serial-pci,max_ports=2,{PORT_IO_ONLY}"),
+                &format!("virtio-serial-pci,max_ports=4,{PORT_IO_ONLY}"),
             ])
             .args(["-device", "virtserialport,chardev=agent,nr=1"])
             .args(["-append", &kernel_args::build(true, self.console, &append)])
@@ -147,6 +151,17 @@ impl Machine {
             .arg("-initrd")
             .arg(self.initramfs.path());
 
+        if let Some(link) = &self.link {
+            let null = PathBuf::from("/dev/null");
+            for (port, from, to) in [(2, &link.replies, &link.calls), (3, &link.bell, &null)] {
+                let (from, to) = (from.display(), to.display());
+                let chardev = format!("file,id=port{port},path={to},input-path={from},append=on");
+                let device = format!("virtserialport,chardev=port{port},nr={port}");
+                command.args(["-chardev", &chardev, "-device", &device]);
+            }
+        }
+
+        signals::shield(&mut command);
         let parent = getpid();
         let die_with_parent = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;

@@ -13,6 +13,7 @@ use super::kvm::add_kvm;
 use super::qemu::Machine;
 use crate::assets::Assets;
 use crate::image::{self, Image, MIB, least_memory};
+use crate::protocol::link::Ends;
 use crate::protocol::timeout::Timeout;
 use crate::protocol::{Decoder, Kind, Receiver, Sink};
 use crate::{input, vmm};
@@ -28,17 +29,19 @@ pub struct Rerun<'a> {
     cpus: u8,
     guest_memory: u64,
     guest_timeout: Option<Timeout>,
+    link: Option<Ends>,
 }
 
 impl<'a> Rerun<'a> {
     pub fn new(assets: &'a Assets) -> Result<Self> {
         Ok(Self {
             assets,
-            image: Image::new(assets)?,
+            image: Image::bare()?,
             files: 0,
             cpus: 1,
             guest_memory: 0,
             guest_timeout: None,
+            link: None,
         })
     }
 
@@ -48,6 +51,17 @@ impl<'a> Rerun<'a> {
         self.cpus = guest.cpus.min(cores.try_into().unwrap_or(u8::MAX));
         self.guest_memory = guest.memory;
         self.guest_timeout = guest.timeout;
+        self.link = guest.link.as_mut().map(|link| {
+            let [calls, replies, bell] = [2, 2, 3].map(|port| format!("/dev/vport0p{port}").into());
+            std::mem::replace(
+                link,
+                Ends {
+                    calls,
+                    replies,
+                    bell,
+                },
+            )
+        });
         let boot_files = [&mut guest.kernel, &mut guest.initramfs];
         for file in boot_files.into_iter().chain(guest.pmu.files_mut()) {
             *file = self.bring(file)?;
@@ -85,6 +99,7 @@ impl<'a> Rerun<'a> {
                 .map(|guest| Timeout::plain(guest.longest() + EXTRA_TIME)),
             append: Vec::new(),
             console: false,
+            link: self.link,
         };
         let mut relay = Relay {
             receiver: Receiver::standard(None, None)?,

@@ -5,6 +5,7 @@
 pub mod kernel_args;
 mod memory;
 mod needs;
+mod sharing;
 mod tree;
 
 use std::collections::HashSet;
@@ -19,22 +20,20 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use walkdir::WalkDir;
 
 pub use self::memory::{MIB, least_memory};
+use self::sharing::{PERF, PERF_TIPS};
 use self::tree::{Node, Tree};
-use crate::assets::{Assets, LIBRARY_FOLDERS, Program, output_of};
+use crate::assets::{Assets, LIBRARY_FOLDERS, Module, Program, output_of};
 use crate::input::MAX_SIZE;
 use crate::protocol::job::{self, Job};
 
 /// Where an image has this executable.
 pub const VM_PMU: &str = "/usr/bin/vm-pmu";
+/// Where an image has the modules of its own kernel.
+pub const MODULES: &str = "/run/vm-pmu/modules";
 /// Where an image has BusyBox.
 pub const BUSYBOX: &str = "/bin/busybox";
-/// Where an image has perf, or a script that starts it.
-const PERF: &str = "/usr/bin/perf";
 /// Where an image has a perf that needs another C library than this system's, laid out as under `/`.
 const PERF_ROOT: &str = "/run/vm-pmu/perf";
-
-/// Without this file, Debian's `perf report` ends by asking for perf to be installed.
-const PERF_TIPS: &str = "usr/share/doc/linux-perf/tips.txt";
 
 /// The files of a machine.
 #[derive(Default)]
@@ -112,6 +111,28 @@ impl Image {
             self.tree.insert(PERF, Node::Script(script));
         }
         Ok(path)
+    }
+
+    /// Leads the command of a `job` that sees the host's files to `perf`.
+    pub fn share_perf(&mut self, perf: &Program, job: &mut Job) -> Result<()> {
+        let view = job.view.as_ref().context("the guest is isolated")?;
+        let path = sharing::add_perf(&mut self.tree, perf, view)?;
+        job.env.extend(path.map(|path| ("PATH".into(), path)));
+        Ok(())
+    }
+
+    /// Puts modules into `folder`, and returns their paths.
+    pub fn add_modules(&mut self, folder: &str, modules: Vec<Module>) -> Vec<PathBuf> {
+        let add = |Module { name, file }| {
+            let path = PathBuf::from(format!("{folder}/{name}.ko"));
+            self.add_file(&path, file);
+            path
+        };
+        modules.into_iter().map(add).collect()
+    }
+
+    pub fn add_link(&mut self, path: &str, target: &str) {
+        self.tree.insert(path, Node::Link(target.into()));
     }
 
     /// Puts the host's file `source` at `path`.

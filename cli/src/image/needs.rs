@@ -17,7 +17,7 @@ use crate::assets::{Program, output_of};
 use crate::input::head;
 
 /// The loader that the x86-64 ABI names.
-const STANDARD_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+pub const STANDARD_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 
 /// The loader and the shared libraries of an executable or a library, as that loader finds them.
 pub fn libraries(program: &Program) -> Result<Vec<PathBuf>> {

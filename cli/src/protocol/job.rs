@@ -14,33 +14,93 @@ use crate::output::LOG_VARIABLE;
 pub const INIT: &str = "/init";
 /// Where the agent finds its job, in JSON.
 pub const JOB_FILE: &str = "/run/vm-pmu/job.json";
-/// The command's `PATH`.
-const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+/// The command's `PATH`, unless it gets the caller's.
+pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 /// The ID of group `kvm`.
 pub const KVM_GROUP: u32 = 993;
+
+/// Where an image has the files that lie over the host's tree, laid out as under `/`.
+pub const LAYER: &str = "/run/vm-pmu/layer";
+/// Where an image has the files that the command finds at [`OWN`].
+pub const OWN_IN_IMAGE: &str = "/run/vm-pmu/own";
+/// No folder of the host's can cover this one.
+pub const OWN: &str = "/dev/vm-pmu";
 
 /// Which machine the agent runs in.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Role {
     /// A guest of our VMM.
     Guest,
-    /// The emulated host, with the kernel modules that make up KVM, in loading order.
-    EmulatedHost { modules: Vec<PathBuf> },
+    EmulatedHost,
     /// The guest test image, under any VMM. It has no command.
     Selftest,
+}
+
+/// How a guest sees the host's files. Each path is absolute and passes no link. They are not
+/// `PathBuf`s, which JSON takes only in UTF-8.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct View {
+    pub working_folder: OsString,
+    /// What the guest may write to, in the order of their numbers.
+    pub writable: Vec<OsString>,
+    /// What lies within those, and yet gets the overlay.
+    pub private: Vec<OsString>,
+    pub host_name: OsString,
+    pub umask: u32,
+}
+
+/// What the command's standard input is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Input {
+    #[default]
+    Null,
+    Pipe,
+    Socket,
+    Terminal,
+}
+
+/// Where its standard output or error leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Destination {
+    Stdout,
+    Stderr,
+    Terminal,
+}
+
+/// The settings of a terminal, as in termios(3).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terminal {
+    /// The input, output, control and local modes.
+    pub modes: [u32; 4],
+    pub characters: [u8; libc::NCCS],
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// The command's standard streams.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Streams {
+    pub input: Input,
+    pub outputs: [Destination; 2],
+    pub terminal: Option<Terminal>,
 }
 
 /// What the agent is to do.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Job {
     pub role: Role,
+    /// The kernel's modules, in loading order.
+    pub modules: Vec<PathBuf>,
     pub command: Vec<OsString>,
-    pub env: Vec<(String, OsString)>,
+    pub env: Vec<(OsString, OsString)>,
     /// Paths under `/proc/sys`, with their values.
     pub sysctls: Vec<(String, String)>,
-    /// The time since 1970 at which to start the clock of a machine that has no RTC.
-    pub date: Option<std::time::Duration>,
-    /// Whether to send back the working folder.
+    /// Without it, the machine has only the files of its image.
+    pub view: Option<View>,
+    pub streams: Streams,
+    /// Whether to send the kernel's symbols, the command's counts, and the working folder.
+    pub send_symbols: bool,
+    pub send_counts: bool,
     pub send_files: bool,
 }
 
@@ -56,20 +116,29 @@ impl Job {
         }
         Self {
             role,
+            modules: Vec::new(),
             command,
             env,
             sysctls: Vec::new(),
-            date: None,
+            view: None,
+            streams: Streams {
+                input: Input::Null,
+                outputs: [Destination::Stdout, Destination::Stderr],
+                terminal: None,
+            },
+            send_symbols: false,
+            send_counts: false,
             send_files: false,
         }
     }
 
-    /// The two differ, so that a file copied from one never lands in the other.
-    pub fn working_folder(&self) -> &'static Path {
-        Path::new(match self.role {
-            Role::Guest | Role::Selftest => "/run/vm-pmu/guest",
-            Role::EmulatedHost { .. } => "/run/vm-pmu/host",
-        })
+    /// The machines' own differ, so that a file copied from one never lands in the other.
+    pub fn working_folder(&self) -> &Path {
+        match (&self.view, &self.role) {
+            (Some(view), _) => Path::new(&view.working_folder),
+            (None, Role::Guest | Role::Selftest) => Path::new("/run/vm-pmu/guest"),
+            (None, Role::EmulatedHost) => Path::new("/run/vm-pmu/host"),
+        }
     }
 }
 

@@ -7,23 +7,29 @@
 
 use std::fs::File;
 use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
 use anyhow::{Context, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 use super::message::{Header, Kind, MAX_PAYLOAD, Sink};
+use super::order::{Order, Report};
 
 /// The buffer's physical address. It is memory, but absent from the guest's memory map.
 pub const BUFFER: u64 = 0xd000_0000;
 /// The doorbell's physical address.
 pub const DOORBELL: u64 = BUFFER + MAX_PAYLOAD as u64;
 
-/// The guest's end of the mailbox.
-pub struct Mailbox(NonNull<u8>);
+/// The guest's end of the mailbox, for any of its threads.
+#[derive(Clone, Copy)]
+pub struct Mailbox(&'static Mutex<Mapping>);
+
+struct Mapping(NonNull<u8>);
 
 // SAFETY: The mapping belongs to this value alone, and is valid on every thread.
-unsafe impl Send for Mailbox {}
+unsafe impl Send for Mapping {}
 
 impl Mailbox {
     /// Maps the buffer and the doorbell for the rest of the process's life.
@@ -44,12 +50,22 @@ impl Mailbox {
             )
         };
         let base = base.ok().and_then(|base| NonNull::new(base.cast()));
-        base.map(Self).context("cannot map the VMM's mailbox")
+        let mapping = base.map(Mapping).context("cannot map the VMM's mailbox")?;
+        Ok(Self(Box::leak(Box::new(mapping.into()))))
+    }
+
+    /// Tells the caller's process something, and returns its answer.
+    pub fn report(self, report: &Report) -> Result<Option<Order>> {
+        let mut mapping = self.0.lock().expect("nothing panics under this lock");
+        mapping.send(Kind::Report, &postcard::to_stdvec(report)?);
+        // SAFETY: The VMM has written the reply, and writes again only under this lock.
+        let buffer = unsafe { slice::from_raw_parts(mapping.0.as_ptr(), MAX_PAYLOAD) };
+        Ok(postcard::from_bytes(buffer)?)
     }
 }
 
-impl Sink for Mailbox {
-    fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+impl Mapping {
+    fn send(&mut self, kind: Kind, payload: &[u8]) {
         let len = payload.len();
         let header = Header { kind, len }.encode();
         // SAFETY: `encode` checked that the payload fits the buffer, which no reference points
@@ -58,7 +74,15 @@ impl Sink for Mailbox {
             ptr::copy_nonoverlapping(payload.as_ptr(), self.0.as_ptr(), len);
             fence(Ordering::SeqCst);
             self.0.add(MAX_PAYLOAD).cast::<u32>().write_volatile(header);
+            fence(Ordering::SeqCst);
         }
+    }
+}
+
+impl Sink for Mailbox {
+    fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+        let mut mapping = self.0.lock().expect("nothing panics under this lock");
+        mapping.send(kind, payload);
         Ok(())
     }
 }

@@ -22,6 +22,10 @@ pub enum Kind {
     Exit,
     /// The VMM's totals, in JSON.
     Stats,
+    /// Some of what the command has written to its terminal.
+    Terminal,
+    /// A report, which the VMM takes to the link. The reply replaces it in the mailbox.
+    Report,
 }
 
 /// The kind and length of a message.
@@ -43,7 +47,7 @@ impl Header {
     /// Checks and unpacks a header that a machine sent.
     pub fn decode(word: u32) -> Result<Self> {
         use Kind::*;
-        let kind = [Stdout, Stderr, Files, Exit, Stats]
+        let kind = [Stdout, Stderr, Files, Exit, Stats, Terminal, Report]
             .into_iter()
             .find(|&kind| kind as u32 == word >> 24)
             .context("the machine sent a message of an unknown kind")?;

@@ -4,12 +4,15 @@
 //!
 //! A [`job`] goes in, as a file of the initramfs. Messages come out, with output, files and the exit
 //! status: from our guests through the [`mailbox`], and from the emulated host as a byte stream on a
-//! virtio serial port. After that, all that goes in is word that the time is up: see [`timeout`].
+//! virtio serial port. A guest of `run` also has a [`link`], for the host's files and for each
+//! [`order`]. All else that goes in is word that the time is up: see [`timeout`].
 
 mod hint;
 pub mod job;
+pub mod link;
 pub mod mailbox;
 mod message;
+pub mod order;
 pub mod pack;
 mod receiver;
 pub mod timeout;

@@ -23,7 +23,12 @@ pub fn pack(dir: &Path, out: impl Write) -> Result<Option<anyhow::Error>> {
         Ok(())
     };
     let mut first_error = None;
-    for entry in WalkDir::new(dir).min_depth(1) {
+    // An overlay makes its upper folder only for the first change.
+    for entry in WalkDir::new(dir)
+        .min_depth(1)
+        .into_iter()
+        .take_while(|_| dir.exists())
+    {
         first_error = first_error.or(append(entry).err());
     }
     archive.into_inner()?.flush()?;

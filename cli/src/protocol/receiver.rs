@@ -3,7 +3,7 @@
 //! The user's end of the channel.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -76,8 +76,12 @@ impl Sink for Receiver {
     fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         match (kind, &mut self.out, &mut self.stats) {
             (Kind::Stdout, ..) => print(Output::Stdout, payload)?,
-            (Kind::Stderr, ..) => {
-                print(Output::Stderr, payload)?;
+            (Kind::Stderr | Kind::Terminal, ..) => {
+                let stream = match kind {
+                    Kind::Terminal if io::stdout().is_terminal() => Output::Stdout,
+                    _ => Output::Stderr,
+                };
+                print(stream, payload)?;
                 self.hints.after(payload).into_iter().for_each(output::say);
             }
             (Kind::Exit, ..) => self.status = payload.first().copied(),
@@ -88,7 +92,7 @@ impl Sink for Receiver {
                 file.write_all(payload)
                     .context(CannotWrite("--stats".into()))?;
             }
-            (Kind::Files | Kind::Stats, ..) => {}
+            (Kind::Files | Kind::Stats | Kind::Report, ..) => {}
         }
         Ok(())
     }

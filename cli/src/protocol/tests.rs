@@ -49,7 +49,7 @@ fn messages_survive_any_cut_of_the_stream() {
 
 #[test]
 fn a_bad_header_is_refused_before_its_payload() {
-    for word in [5 << 24, MAX_PAYLOAD as u32 + 1] {
+    for word in [7 << 24, MAX_PAYLOAD as u32 + 1] {
         assert!(
             Decoder::new(&mut Vec::new())
                 .feed(&word.to_le_bytes())

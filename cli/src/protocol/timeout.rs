@@ -2,8 +2,8 @@
 
 //! A machine's time limit.
 //!
-//! When the time is up, a machine that has files to send is asked to end its command and send
-//! them. It is stopped if it does not, however it behaves.
+//! When the time is up, a machine that has files to finish or send is asked to end its command
+//! first. It is stopped if it does not, however it behaves.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -24,7 +24,7 @@ const BYTES_PER_SECOND: u64 = 2 << 20;
 pub struct Timeout {
     /// How long the machine may boot and run its command.
     pub limit: Duration,
-    /// The most bytes of files that it can have, if it is to send them.
+    /// The most bytes of files that it can send, if any of its files outlive it.
     pub files: Option<u64>,
 }
 

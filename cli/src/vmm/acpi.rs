@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! ACPI tables for a hardware-reduced PC: its CPUs, I/O APIC, serial port and power switch.
+//! ACPI tables for a hardware-reduced PC: its CPUs, I/O APIC, serial port, file systems and power
+//! switch.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -17,12 +18,14 @@ use super::layout;
 const OEM: [u8; 6] = *b"VM-PMU";
 const TABLE: [u8; 8] = *b"VM-PMU  ";
 const REVISION: u32 = 1;
+/// The hardware ID by which Linux knows virtio's MMIO transport.
+const VIRTIO_MMIO: &str = "LNRO0005";
 
 const BOOT_ARCH_NO_VGA: u16 = 1 << 2;
 const BOOT_ARCH_NO_CMOS_RTC: u16 = 1 << 5;
 
 /// The bytes that belong at [`layout::ACPI`].
-pub fn tables(cpus: u8) -> Vec<u8> {
+pub fn tables(cpus: u8, shares: bool) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -30,7 +33,7 @@ pub fn tables(cpus: u8) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt());
+    let dsdt = append(&dsdt(shares));
     let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(cpus)));
@@ -40,7 +43,7 @@ pub fn tables(cpus: u8) -> Vec<u8> {
     bytes
 }
 
-fn dsdt() -> impl Aml {
+fn dsdt(shares: bool) -> impl Aml {
     let ports = layout::SERIAL_PORTS;
     let mut body = Vec::new();
     aml::Device::new(
@@ -57,6 +60,23 @@ fn dsdt() -> impl Aml {
         ],
     )
     .to_aml_bytes(&mut body);
+    for (index, (base, irq)) in (0u8..).zip(layout::FILE_DEVICES).filter(|_| shares) {
+        aml::Device::new(
+            format!("_SB_.VFS{index}").as_str().into(),
+            vec![
+                &aml::Name::new("_HID".into(), &VIRTIO_MMIO),
+                &aml::Name::new("_UID".into(), &index),
+                &aml::Name::new(
+                    "_CRS".into(),
+                    &aml::ResourceTemplate::new(vec![
+                        &aml::Memory32Fixed::new(true, base, layout::FILE_DEVICE_SIZE),
+                        &aml::Interrupt::new(true, true, false, false, irq),
+                    ]),
+                ),
+            ],
+        )
+        .to_aml_bytes(&mut body);
+    }
     let off = aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]);
     aml::Name::new("_S5_".into(), &off).to_aml_bytes(&mut body);
 
@@ -97,7 +117,7 @@ mod tests {
 
     #[test]
     fn the_rsdp_leads_to_every_table() {
-        let bytes = tables(64);
+        let bytes = tables(64, true);
         assert!(layout::ACPI + (bytes.len() as u64) < layout::LEGACY_HOLE.end);
         assert_eq!((&bytes[..8], sum(&bytes[..36])), (&b"RSD PTR "[..], 0));
         let follow = |pointer: &[u8], signature: &[u8]| {

@@ -11,10 +11,6 @@ use vm_pmu::{Counters, Features};
 
 use crate::input;
 
-const MAX_REPORT: u64 = 1 << 20;
-/// However short the guest's time, a pipe from a probe has this long.
-const PROBE_TIME: Duration = Duration::from_secs(60);
-
 /// The most that a guest may be offered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Baseline {
@@ -41,9 +37,7 @@ struct Source {
 
 impl Report {
     fn read(path: &Path, timeout: Option<Duration>) -> Result<Self> {
-        let bytes = input::read_stream(path, MAX_REPORT, timeout.map(|time| time.max(PROBE_TIME)))?;
-        let text = String::from_utf8_lossy(&bytes);
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        serde_json::from_str(&input::read_json(path, timeout)?)
             .context("it is not the output of `vm-pmu probe --json`")
     }
 

@@ -58,7 +58,10 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, tsc_khz: u32) -> Result<G
         "the kernel's command line exceeds {COMMAND_LINE_SIZE} bytes"
     );
     memory.write_slice(&args, GuestAddress(layout::KERNEL_ARGS))?;
-    memory.write_slice(&acpi::tables(config.cpus), GuestAddress(layout::ACPI))?;
+    memory.write_slice(
+        &acpi::tables(config.cpus, config.shares),
+        GuestAddress(layout::ACPI),
+    )?;
 
     let mut params = boot_params::default();
     params.hdr.boot_flag = 0xaa55;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::baseline::Baseline;
 use super::pmu::PmuOptions;
 use super::turn::Turn;
+use crate::protocol::link::Ends;
 use crate::protocol::timeout::Timeout;
 
 /// Everything that defines a guest.
@@ -29,6 +30,9 @@ pub struct Config {
     pub seccomp: bool,
     /// Whether the guest gets the same instruction set and caches on every host.
     pub repeatable: bool,
+    pub link: Option<Ends>,
+    /// Whether the link serves file systems.
+    pub shares: bool,
     pub pmu: PmuOptions,
     pub baseline: Option<Baseline>,
     /// How long each vCPU keeps a PMU before its state moves to a new one.

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The devices that the VMM serves: a serial port, the agent's mailbox, and reset and power-off.
+//! The devices that the VMM serves: a serial port, the agent's mailbox, the file systems, and reset
+//! and power-off.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -17,8 +18,11 @@ use super::layout::{
     PIT_COUNTER_PORT, RESET_PORT, RTC_DATA_PORT, SERIAL_IRQ, SERIAL_PORTS, SLEEP_PORT,
     SLEEP_TYPE_OFF,
 };
+use super::linked::Linked;
+use super::virtio::FileDevice;
 use super::vm::Vm;
 use crate::console::Console;
+use crate::protocol::link::Target;
 use crate::protocol::{Header, Kind, Sink, mailbox};
 
 /// What a guest's reset means, given that its kernel resets when it panics.
@@ -43,6 +47,7 @@ pub struct Devices<'a> {
     memory: &'a GuestMemoryMmap,
     serial: Mutex<Serial<Interrupt, NoEvents, &'a mut Console>>,
     sink: Mutex<&'a mut dyn Sink>,
+    linked: Option<Mutex<Linked<'a>>>,
     file_bytes: AtomicU64,
     asked_to_end: AtomicBool,
 }
@@ -53,6 +58,7 @@ impl<'a> Devices<'a> {
         serial: &SerialState,
         console: &'a mut Console,
         sink: &'a mut dyn Sink,
+        linked: Option<Linked<'a>>,
     ) -> Result<Self> {
         let interrupt = EventFd::new(EFD_NONBLOCK)?;
         vm.fd.register_irqfd(&interrupt, SERIAL_IRQ)?;
@@ -61,18 +67,28 @@ impl<'a> Devices<'a> {
             memory: &vm.memory,
             serial: Mutex::new(serial),
             sink: Mutex::new(sink),
+            linked: linked.map(Mutex::new),
             file_bytes: AtomicU64::default(),
             asked_to_end: AtomicBool::default(),
         })
     }
 
-    /// The only state that the devices have.
-    pub fn into_serial_state(self) -> SerialState {
-        lock(&self.serial).state()
+    /// All the state that the devices have.
+    pub fn into_state(self) -> (SerialState, Vec<FileDevice>) {
+        let files = self.linked.map(|linked| lock(&linked).files.clone());
+        (lock(&self.serial).state(), files.unwrap_or_default())
+    }
+
+    /// Types an empty line on the serial port, on which the agent asks for its orders.
+    pub fn ring(&self) {
+        let mut serial = lock(&self.serial);
+        // One that the guest has yet to take will do, and leaves room for Ctrl-D.
+        if !serial.state().in_buffer.contains(&b'\n') {
+            let _ = serial.enqueue_raw_bytes(b"\n");
+        }
     }
 
     /// Types Ctrl-D on the serial port, on which the agent ends the command and sends its files.
-    /// Other keys would be echoed on the console.
     pub fn ask_to_end(&self) {
         self.asked_to_end.store(true, Ordering::Relaxed);
         // A full queue holds the request already.
@@ -114,17 +130,37 @@ impl<'a> Devices<'a> {
         Ok(())
     }
 
+    pub fn read_memory(&self, address: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        if let Some(linked) = &self.linked {
+            lock(linked).read(address, data);
+        }
+    }
+
     /// Breaks if the write delivers the exit status.
     pub fn write_memory(&self, address: u64, data: &[u8]) -> Result<ControlFlow<()>> {
-        let (mailbox::DOORBELL, Ok(word)) = (address, data.try_into()) else {
-            return Ok(ControlFlow::Continue(()));
-        };
-        let Header { kind, len } = Header::decode(u32::from_le_bytes(word))?;
+        match (data.try_into().map(u32::from_le_bytes), &self.linked) {
+            (Ok(word), _) if address == mailbox::DOORBELL => return self.take_message(word),
+            (Ok(word), Some(linked)) => lock(linked).write(address, word, self.memory)?,
+            _ => {}
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn take_message(&self, word: u32) -> Result<ControlFlow<()>> {
+        let Header { kind, len } = Header::decode(word)?;
         ensure!(kind != Kind::Stats, "the guest sent the VMM's own message");
         let mut payload = vec![0; len];
         self.memory
             .read_slice(&mut payload, GuestAddress(mailbox::BUFFER))?;
-        lock(&self.sink).send(kind, &payload)?;
+        match (kind, &self.linked) {
+            (Kind::Report, Some(linked)) => {
+                let reply = lock(linked).link.call(Target::Caller, &payload)?;
+                self.memory
+                    .write_slice(&reply, GuestAddress(mailbox::BUFFER))?;
+            }
+            _ => lock(&self.sink).send(kind, &payload)?,
+        }
         if kind == Kind::Files {
             self.file_bytes.fetch_add(len as u64, Ordering::Relaxed);
         }
@@ -157,6 +193,7 @@ mod tests {
             memory: &allocate(1 << 20, None).unwrap(),
             serial: Mutex::new(Serial::new(interrupt, &mut console)),
             sink: Mutex::new(&mut messages),
+            linked: None,
             file_bytes: AtomicU64::default(),
             asked_to_end: AtomicBool::default(),
         });

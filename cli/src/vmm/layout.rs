@@ -16,6 +16,9 @@ pub const LEGACY_HOLE: Range<u64> = 0x9_fc00..0x10_0000;
 pub const ACPI: u64 = 0xe_0000;
 /// Addresses kept for devices. RAM that does not fit below goes above.
 pub const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
+/// The registers of each virtio-fs device, and its interrupt.
+pub const FILE_DEVICES: [(u32, u32); 2] = [(0xd100_0000, 5), (0xd100_1000, 6)];
+pub const FILE_DEVICE_SIZE: u32 = 0x200;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel hosts.

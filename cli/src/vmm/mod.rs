@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A small VMM: it boots Linux on several vCPUs, with a serial console and the agent's mailbox.
+//! A small VMM: it boots Linux on several vCPUs, with a serial console, the agent's mailbox and
+//! virtio-fs.
 
 mod acpi;
 mod baseline;
@@ -10,6 +11,7 @@ mod control;
 mod cpuid;
 mod devices;
 mod layout;
+mod linked;
 mod pmu;
 mod repeatable;
 mod respawn;
@@ -18,9 +20,11 @@ mod snapshot;
 mod totals;
 mod turn;
 mod vcpu;
+mod virtio;
 mod vm;
 mod wait;
 
+use std::fs::File;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,14 +34,18 @@ pub use self::baseline::Baseline;
 pub use self::config::Config;
 use self::control::Control;
 use self::devices::Devices;
+use self::linked::Linked;
 pub use self::pmu::{Identity, PmuOptions, in_terms_of_options};
 use self::seccomp::Filter;
 use self::snapshot::{KvmVm, Snapshot};
 use self::turn::Turn;
 use self::vcpu::Vcpu;
+use self::virtio::FileDevice;
 use self::vm::Vm;
+use self::wait::Woken;
 use crate::console::Console;
 use crate::exit::{TimedOut, concerns_machine};
+use crate::protocol::link::{Link, Target};
 use crate::protocol::{Kind, Sink};
 
 /// The guest's agent may not be listening yet, so it is asked to end the command this often.
@@ -67,13 +75,29 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
         Some(saved) => restore(&vm, &mut vcpus, saved).context("cannot restore the guest")?,
         None => vcpus[0].enter(boot::load(&vm.memory, config, vcpus[0].tsc_khz()?)?)?,
     }
-    let (serial, mut totals) = saved.map(|s| (s.serial, s.totals)).unwrap_or_default();
+    let fresh = || vec![FileDevice::default(); Target::SHARES.len() * usize::from(config.shares)];
+    let resumed = saved.is_some();
+    let (serial, files, mut totals) = saved.map_or_else(
+        || (Default::default(), fresh(), Default::default()),
+        |saved| (saved.serial, saved.files, saved.totals),
+    );
+    let link = config.link.as_ref().map(Link::open).transpose();
+    let (link, bell) = link.context("cannot open the link")?.unzip();
+    let linked = link.map(|link| Linked {
+        vm: &vm.fd,
+        link,
+        files,
+    });
 
     let mut console = Console::new(config.console);
-    let devices = Devices::new(&vm, &serial, &mut console, sink)?;
-    let mut result = run_vcpus(&mut vcpus, &devices, config);
+    let devices = Devices::new(&vm, &serial, &mut console, sink, linked)?;
+    // The bell may have rung between two turns.
+    if resumed {
+        devices.ring();
+    }
+    let mut result = run_vcpus(&mut vcpus, &devices, bell.as_ref(), config);
     let timed_out = config.timeout.filter(|_| devices.has_asked_to_end());
-    let serial = devices.into_serial_state();
+    let (serial, files) = devices.into_state();
 
     let unfinished = result.is_ok() && !vcpus.iter().any(|vcpu| vcpu.has_finished());
     if let Some(turn) = config.turn.as_ref().filter(|_| unfinished) {
@@ -84,6 +108,7 @@ fn run_here(config: &Config, sink: &mut dyn Sink) -> Result<()> {
             vcpus: states.context("cannot save a vCPU")?,
             vm: KvmVm::save(&vm.fd).context("cannot save the VM")?,
             serial,
+            files,
             totals,
         });
     }
@@ -107,7 +132,12 @@ fn restore(vm: &Vm, vcpus: &mut [Vcpu], saved: &Snapshot) -> Result<()> {
 }
 
 /// Runs each vCPU on a thread, until one of them ends or the time is up.
-fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<()> {
+fn run_vcpus(
+    vcpus: &mut [Vcpu],
+    devices: &Devices,
+    bell: Option<&File>,
+    config: &Config,
+) -> Result<()> {
     let filter = config.seccomp.then(Filter::new).transpose()?;
     let (control, filter) = (&Control::new()?, filter.as_ref());
     thread::scope(|scope| {
@@ -117,7 +147,7 @@ fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<(
             threads.push(thread.spawn_scoped(scope, move || vcpu.run(devices, control, filter))?);
             Ok(())
         });
-        let waited = started.and_then(|()| watch(control, devices, config));
+        let waited = started.and_then(|()| watch(control, devices, bell, config));
         control.stop_all();
         let results = threads.into_iter().map(|thread| {
             let panicked = |_| anyhow::anyhow!("a vCPU thread panicked");
@@ -127,9 +157,9 @@ fn run_vcpus(vcpus: &mut [Vcpu], devices: &Devices, config: &Config) -> Result<(
     })
 }
 
-/// Returns when a vCPU has ended or the turn is over. Meanwhile it wakes vCPUs to migrate, and
-/// enforces the time limit.
-fn watch(control: &Control, devices: &Devices, config: &Config) -> Result<()> {
+/// Returns when a vCPU has ended or the turn is over. Meanwhile it passes the bell on, wakes vCPUs
+/// to migrate, and enforces the time limit.
+fn watch(control: &Control, devices: &Devices, bell: Option<&File>, config: &Config) -> Result<()> {
     let started = Instant::now();
     let earlier = config.turn.as_ref().map(|t| (t.earlier, t.file_bytes));
     let (earlier, earlier_bytes) = earlier.unwrap_or_default();
@@ -152,9 +182,10 @@ fn watch(control: &Control, devices: &Devices, config: &Config) -> Result<()> {
             return Ok(());
         }
         let limit = [life, turn, config.migrate_every].into_iter().flatten();
-        if wait::until_ended(control.ended(), limit.min())? {
-            return Ok(());
+        match wait::next(control.ended(), bell, limit.min())? {
+            Woken::Ended => return Ok(()),
+            Woken::Bell => devices.ring(),
+            Woken::Time => control.interrupt_all(),
         }
-        control.interrupt_all();
     }
 }

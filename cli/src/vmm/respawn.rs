@@ -15,8 +15,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::config::Config;
 use super::turn::Turn;
-use crate::exit;
 use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
+use crate::{exit, signals};
 
 /// Runs turns until the guest has ended.
 pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<()> {
@@ -32,7 +32,7 @@ pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<()> {
             earlier: started.elapsed(),
             file_bytes: decoder.file_bytes(),
         });
-        let mut child = Command::new("/proc/self/exe")
+        let mut child = signals::shield(&mut Command::new("/proc/self/exe"))
             .args(["boot", &serde_json::to_string(&config)?])
             .stdout(Stdio::piped())
             .spawn()

@@ -19,6 +19,7 @@ use crate::exit;
 const OWN_CALLS: &[c_long] = &[
     // Devices and the log.
     libc::SYS_ppoll,
+    libc::SYS_read,
     libc::SYS_write,
     // The allocator.
     libc::SYS_brk,
@@ -31,6 +32,9 @@ const OWN_CALLS: &[c_long] = &[
     libc::SYS_sigaltstack,
 ];
 
+/// The request by which the file systems interrupt.
+const KVM_IRQ_LINE: u32 = 0x4008_ae61;
+
 /// A compiled filter.
 pub struct Filter(BpfProgram);
 
@@ -38,9 +42,13 @@ impl Filter {
     /// Compiles the filter, and makes a violation end the process with one line.
     pub fn new() -> Result<Self> {
         let mut rules = BTreeMap::from_iter(OWN_CALLS.iter().map(|&number| (number, Vec::new())));
-        for call in Thread::Vcpu.syscalls() {
-            let requests = rules.entry(call.number).or_default();
-            if let Some(request) = call.request {
+        let calls = Thread::Vcpu
+            .syscalls()
+            .into_iter()
+            .map(|call| (call.number, call.request));
+        for (number, request) in calls.chain([(libc::SYS_ioctl, Some(KVM_IRQ_LINE))]) {
+            let requests = rules.entry(number).or_default();
+            if let Some(request) = request {
                 let (length, equal) = (SeccompCmpArgLen::Dword, SeccompCmpOp::Eq);
                 let condition = SeccompCondition::new(1, length, equal, request.into())?;
                 requests.push(SeccompRule::new(vec![condition])?);

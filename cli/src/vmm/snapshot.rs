@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use vm_superio::SerialState;
 
 use super::totals::Totals;
+use super::virtio::FileDevice;
 
 /// What one process leaves for the next.
 #[derive(Serialize, Deserialize)]
@@ -21,6 +22,7 @@ pub struct Snapshot {
     pub vm: KvmVm,
     #[serde(with = "Serial")]
     pub serial: SerialState,
+    pub files: Vec<FileDevice>,
     pub totals: Totals,
 }
 

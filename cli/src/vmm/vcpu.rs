@@ -144,7 +144,7 @@ impl<'a> Vcpu<'a> {
             }
             VcpuExit::IoIn(port, data) => devices.read_port(port, data),
             VcpuExit::IoOut(port, data) => devices.write_port(port, data)?,
-            VcpuExit::MmioRead(_, data) => data.fill(0xff),
+            VcpuExit::MmioRead(address, data) => devices.read_memory(address, data),
             VcpuExit::MmioWrite(address, data) => {
                 self.finished = devices.write_memory(address, data)?.is_break();
             }

@@ -24,7 +24,7 @@ const GUEST: &str = r#"
 /// rises while the tracers first touch their buffers.
 const HOST: &str = r#"
     mkfifo profiles
-    vm-pmu run --cpus 8 --out . --stats stats.json --copy "$2" -- sh -ec "$1" sh "$2" >profiles 2>log &
+    vm-pmu run --isolated --cpus 8 --out . --stats stats.json --copy "$2" -- sh -ec "$1" sh "$2" >profiles 2>log &
     vmm=/proc/$!
     while read -r _; do
         kib=$(awk '/^[0-9a-f]+-/ { rw = $2 == "rw-p" } /^Size/ && rw && $2 < 200000 { sum += $2 } END { print sum }' $vmm/smaps)

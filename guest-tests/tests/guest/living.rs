@@ -178,7 +178,7 @@ fn a_kernel_that_kexec_starts_in_mid_profile_can_profile() {
         workload("hot"),
     ];
     let mut run = Run::new("kexec");
-    run.args(["run", "--out", "out", "--memory", "1G"]);
+    run.args(["run", "--isolated", "--out", "out", "--memory", "1G"]);
     for file in &files {
         run.args(["--copy"]).args([file]);
     }

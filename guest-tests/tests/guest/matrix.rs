@@ -2,32 +2,33 @@
 
 //! The README's first command on Debian's kernels, each as host and guest, with its perf and QEMU.
 
-use vm_pmu_guest_tests::{Run, Suite, read_text, repository, vm_pmu_path};
+use vm_pmu_guest_tests::{
+    Recording, Run, Suite, read_text, repository, vm_pmu_path, workload_source,
+};
 
 use crate::checks::assert_hot_ranking;
 
 const OLDEST: &str = "bookworm-backports";
 const NEWEST: &str = "trixie-backports";
 
-/// The README's first block of commands, which builds `hot` at `program` and uses our `vm-pmu`.
-fn readme_command(program: &str) -> String {
+/// The README's first block of commands.
+fn readme_command() -> String {
     let readme = read_text(repository().join("README.md"));
     let (_, block) = readme.split_once("```sh\n").unwrap();
-    let (block, _) = block.split_once("```").unwrap();
-    let (before, cargo) = block.split_once("cargo run ").unwrap();
-    let (_, after) = cargo.split_once(" -- run ").unwrap();
-    format!("{before}exec \"$VM_PMU_BIN\" run --timeout 400 {after}").replace("/tmp/hot", program)
+    block.split_once("```").unwrap().0.into()
 }
 
 /// The perf and the guest's kernel come from `guest`, and the host's kernel from `host`.
 #[track_caller]
-fn assert_readme_profiles(host: &str, guest: &str) {
-    // The command does not quote the path, so it cannot be below the repository's.
-    let dir = tempfile::tempdir_in("/tmp").unwrap();
-    let script = readme_command(dir.path().join("hot").to_str().unwrap());
-    let mut run = Run::shell(&format!("matrix-{guest}-on-{host}"), &script);
-    run.command()
-        .current_dir(repository())
+fn assert_readme_profiles(host: &str, guest: &'static str) {
+    let script = format!(
+        "cc -O1 -o my-program \"$HOT\" || exit\nvm-pmu() {{ \"$VM_PMU_BIN\" \"$@\"; }}\n{}",
+        readme_command().replace("vm-pmu run", "vm-pmu run --timeout 400")
+    );
+    let mut run = Run::shell(&format!("matrix-{guest}-on-{host}"), r#"exec bash -c "$0""#);
+    run.args([script])
+        .command()
+        .env("HOT", workload_source("hot"))
         .env("VM_PMU_BIN", vm_pmu_path())
         .env("VM_PMU_HOST", "emulated")
         .env("VM_PMU_DEBIAN", guest)
@@ -39,14 +40,13 @@ fn assert_readme_profiles(host: &str, guest: &str) {
         let rest = line.split("[.] ").skip(1);
         Vec::from_iter(rest.filter_map(|rest| rest.split(' ').next())).join(" to ")
     };
-    let lines = text.lines().filter(|line| line.contains("[.] "));
+    let lines = text.lines().filter(|line| line.contains("[.] ")).take(2);
     let expected = [
-        "three_quarters",
-        "one_quarter",
         "three_quarters to three_quarters",
         "one_quarter to one_quarter",
     ];
     assert_eq!(Vec::from_iter(lines.map(symbols)), expected, "{output}");
+    assert_hot_ranking(&Recording::from_debian(run.dir().join("perf.data"), Some(guest)).samples());
 }
 
 #[test]

@@ -25,6 +25,9 @@ fn a_wrong_name_is_refused_before_any_boot() {
         ("selftest --counters spx", 2, "clock, exact"),
         ("selftest --case spx", 2, "cycles"),
         ("run --copy spx true", 125, "No such file"),
+        ("run --rw spx true", 125, "No such file"),
+        ("count --compare spx true", 125, "No such file"),
+        ("count --compare x --threshold spx true", 2, "percentage"),
         ("run --kernel spx true", 125, "No such file"),
         ("image --out x --kernel spx", 125, "No such file"),
         ("selftest --junit spx/results.xml", 125, "No such file"),
@@ -50,7 +53,7 @@ fn an_input_that_would_block_or_never_end_is_refused_before_any_boot() {
     let refusal = |options: &[(&str, &Path)], words: &[&str]| {
         let mut run = Run::new("mistake-input");
         run.command().env("VM_PMU_LOG", "warn");
-        run.args(["run", "--host", "emulated", "--timeout", "1"]);
+        run.args(["run", "--isolated", "--host", "emulated", "--timeout", "1"]);
         for (option, path) in options {
             run.args([option]).args([path]);
         }
@@ -90,7 +93,7 @@ static SCRIPT: LazyLock<Output> = LazyLock::new(|| {
     let text = "#!/usr/bin/env bash\n\"${BASH_SOURCE%/*}/my program\" --version\n";
     fs::write(&script, text).unwrap();
     fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
-    run.args(["run", "--copy", "my files"])
+    run.args(["run", "--isolated", "--copy", "my files"])
         .args(["--append", "initcall_blacklist=init_hw_perf_events", "--"])
         .args([script])
         .output()
@@ -122,6 +125,10 @@ const REFUSALS: &str = r#"
     try full-image vm-pmu image --out /small
     ls -A /small >left
     try full-out vm-pmu run --out /small -- dd if=/dev/zero of=big bs=1M count=1 status=none
+    rm -f /small/*
+    try full-folder vm-pmu run --rw /small -- sh -c 'echo kept >/small/first; cat /dev/zero >/small/second'
+    cat /small/first >first
+    wc -c <"/small/second" >second
     chmod 600 /dev/kvm
     try denied su user -c 'vm-pmu run -- true'
     try fallback su user -c 'unset VM_PMU_HOST; vm-pmu probe'
@@ -146,6 +153,18 @@ fn a_full_disk_is_named() {
     assert_refused("full-image", &["/small", "No space left"]);
     assert_eq!(read_text(REFUSED.join("left")), "");
     assert_refused("full-out", &["/small", "No space left"]);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_command_that_fills_the_disk_is_told_and_keeps_what_it_wrote() {
+    assert_one_line(
+        &read_text(REFUSED.join("full-folder")),
+        &["cat", "No space left"],
+    );
+    assert_eq!(read_text(REFUSED.join("full-folder.status")), "1\n");
+    assert_eq!(read_text(REFUSED.join("first")), "kept\n");
+    assert_eq!(read_text(REFUSED.join("second")), format!("{}\n", 60 << 10));
 }
 
 #[test]
