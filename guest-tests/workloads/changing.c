@@ -5,12 +5,13 @@
 
 #define _GNU_SOURCE
 #include <err.h>
-#include <fcntl.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,7 +19,7 @@ enum { PAGE = 4096, VERSIONS = 5, RX = PROT_READ | PROT_EXEC, RW = PROT_READ | P
 
 // mov $value, %eax; ret
 static unsigned char text[] = { 0xb8, 0, 0, 0, 0, 0xc3 };
-static int file, memory;
+static int file;
 static char *code, *alias;
 static sigjmp_buf resume;
 
@@ -31,9 +32,9 @@ static char *map(void *address, int protection, int flags)
     return page;
 }
 
-static void write_at(int descriptor, off_t offset)
+static void by_write(void)
 {
-    if (pwrite(descriptor, text, sizeof text, offset) != sizeof text)
+    if (pwrite(file, text, sizeof text, 0) != sizeof text)
         err(1, "pwrite");
 }
 
@@ -41,12 +42,27 @@ static void new_file(void)
 {
     close(file);
     file = memfd_create("code", 0);
-    write_at(file, 0);
+    by_write();
 }
 
 static void by_store(void) { memcpy(alias, text, sizeof text); }
-static void by_write(void) { write_at(file, 0); }
-static void as_debugger(void) { write_at(memory, (off_t)code); }
+
+// Newer kernels let only a tracer write to read-only memory.
+static void as_debugger(void)
+{
+    pid_t traced = getpid();
+    long word = 0;
+
+    memcpy(&word, text, sizeof text);
+    if (fork() == 0) {
+        if (ptrace(PTRACE_ATTACH, traced, 0, 0) != 0 || waitpid(traced, NULL, 0) != traced ||
+            ptrace(PTRACE_POKETEXT, traced, code, word) != 0)
+            err(1, "ptrace");
+        _exit(ptrace(PTRACE_DETACH, traced, 0, 0) != 0);
+    }
+    while (wait(NULL) != -1)
+        ;
+}
 
 // The code runs before it has a writable mapping, and again just before the store.
 static void by_late_alias(void)
@@ -108,7 +124,7 @@ static void on_fault(int signal) { siglongjmp(resume, signal); }
 int main(void)
 {
     file = dup(0);
-    memory = open("/proc/self/mem", O_RDWR);
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     signal(SIGCHLD, SIG_IGN);
     signal(SIGSEGV, on_fault);
     try("writable", RX | RW, MAP_PRIVATE, by_store);

@@ -21,6 +21,8 @@ mod tests;
 mod tracer;
 mod watch;
 
+#[cfg(feature = "translator")]
+pub(crate) use interpret::alu;
 #[cfg(any(test, fuzzing))]
 pub(crate) use interpret::fuzz;
 pub(crate) use interpret::{Executor, Served, Server};

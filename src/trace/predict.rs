@@ -3,16 +3,17 @@
 //! Works out what the next instruction will do, from the registers before it.
 
 use iced_x86::{
-    Code, ConditionCode, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction,
-    InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
+    Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
 };
 
+use super::interpret::alu;
 use super::step::{Step, Touch};
 use crate::guest::{Cpu, Frame, Linear, Vcpu};
 use crate::sample::{BranchKind, Ring};
 use crate::spec::x86::{
-    MAX_INSTRUCTION_LEN, MSR_CSTAR, MSR_LSTAR, MSR_SYSENTER_EIP, RCX, RDX, RFLAGS_CF, RFLAGS_OF,
-    RFLAGS_PF, RFLAGS_RF, RFLAGS_SF, RFLAGS_ZF, RSP, VECTOR_BP, VECTOR_GP, VECTOR_PF, VECTOR_UD,
+    MAX_INSTRUCTION_LEN, MSR_CSTAR, MSR_LSTAR, MSR_SYSENTER_EIP, RCX, RDX, RFLAGS_RF, RSP,
+    VECTOR_BP, VECTOR_GP, VECTOR_PF, VECTOR_UD,
 };
 
 /// What an instruction will do.
@@ -275,29 +276,9 @@ fn cannot_be_followed(instruction: &Instruction) -> bool {
 }
 
 fn is_taken(instruction: &Instruction, cpu: &Cpu) -> bool {
-    use ConditionCode as C;
-    let flag = |bit| cpu.registers.rflags & bit != 0;
-    let (carry, zero) = (flag(RFLAGS_CF), flag(RFLAGS_ZF));
-    let less = flag(RFLAGS_SF) != flag(RFLAGS_OF);
-    let condition = match instruction.condition_code() {
-        C::None => true,
-        C::o => flag(RFLAGS_OF),
-        C::no => !flag(RFLAGS_OF),
-        C::b => carry,
-        C::ae => !carry,
-        C::e => zero,
-        C::ne => !zero,
-        C::be => carry || zero,
-        C::a => !carry && !zero,
-        C::s => flag(RFLAGS_SF),
-        C::ns => !flag(RFLAGS_SF),
-        C::p => flag(RFLAGS_PF),
-        C::np => !flag(RFLAGS_PF),
-        C::l => less,
-        C::ge => !less,
-        C::le => less || zero,
-        C::g => !less && !zero,
-    };
+    // iced numbers the conditions as Jcc's opcodes do, after one for none.
+    let code = (instruction.condition_code() as u8).checked_sub(1);
+    let condition = code.is_none_or(|code| alu::condition(code, cpu.registers.rflags).1);
     let rcx = cpu.registers.general[RCX];
     let count = match instruction.mnemonic() {
         Mnemonic::Jrcxz => return rcx == 0,

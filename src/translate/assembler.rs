@@ -147,6 +147,9 @@ impl Assembler {
                 // add qword [budget], change
                 self.on_memory(0x83, 0, budget);
                 self.emit([&change.to_le_bytes()]);
+                if !self.state().flags_lost {
+                    self.change(Change::FlagsLost);
+                }
             } else {
                 // mov rcx, [budget]; lea rcx, [rcx + change]; mov [budget], rcx
                 self.borrow(RCX);

@@ -6,6 +6,7 @@ use iced_x86::{Instruction, Mnemonic as M, OpKind, Register};
 
 use super::assembler::{Assembler, JUMP};
 use super::decode::{Block, Decoded, Form, Text};
+use super::flags::overwrites_flags;
 use super::history::Site;
 use super::marks::Mark;
 use super::tally::KINDS;
@@ -113,13 +114,6 @@ fn copy_run(
         out.give_back();
     }
     None
-}
-
-fn overwrites_flags(instruction: &Instruction) -> bool {
-    matches!(
-        instruction.mnemonic(),
-        M::Add | M::Sub | M::Cmp | M::Neg | M::And | M::Or | M::Xor | M::Test
-    )
 }
 
 /// Counts what is owed, and gives the registers back, as the start of a block demands.

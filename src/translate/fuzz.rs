@@ -11,7 +11,7 @@ use super::rig::{DATA, MEMORY, Origin, Rig};
 use super::tally::KINDS;
 use crate::guest::{Access, Cpu, Vcpu};
 use crate::sample::{BranchFilter, BranchKind, Ring, Rings};
-use crate::spec::x86::{PAGE_SIZE, RFLAGS_AF, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS};
+use crate::spec::x86::{PAGE_SIZE, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS};
 use crate::testing::input::Input;
 use crate::testing::machine::{KERNEL_CODE, PAGE_FAULT_HANDLER};
 
@@ -26,6 +26,12 @@ const PIECES: &[&[u8]] = &[
     &[0xff, 0xc2],                   // inc edx
     &[0x50, 0x59],                   // push rax; pop rcx
     &[0x0f, 0x92, 0xc0],             // setc al
+    &[0x08, 0xd4],                   // or ah, dl
+    &[0x66, 0xf7, 0xda],             // neg dx
+    &[0x83, 0xe2, 0xf3],             // and edx, -13
+    &[0x31, 0xd0],                   // xor eax, edx
+    &[0x38, 0xf0],                   // cmp al, dh
+    &[0x48, 0x85, 0xc2],             // test rdx, rax
     // mov ecx, 3; 1: inc eax; loop 1b
     &[0xb9, 3, 0, 0, 0, 0xff, 0xc0, 0xe2, 0xfc],
     // mov ecx, 2; 1: loop 1b
@@ -160,7 +166,7 @@ fn compare(input: &mut Input) -> u64 {
         while own.counts[0] < copied.counts[0] {
             own.step().unwrap();
         }
-        let state = |rig: &Rig| (rig.vcpu.cpu.rip, rig.vcpu.cpu.registers.general);
+        let state = |rig: &Rig| (rig.vcpu.cpu.rip, rig.vcpu.cpu.registers);
         assert_eq!(state(&copied), state(&own), "{code:02x?}");
         assert_eq!(copied.branches, own.branches);
         for number in (0..KINDS.len()).filter(|number| copied.periods[*number].is_some()) {
@@ -172,8 +178,6 @@ fn compare(input: &mut Input) -> u64 {
         }
     }
     assert_eq!(copied.vcpu.cpu.rip, base + offset + code.len() as u64 - 1);
-    let flags = |rig: &Rig| rig.vcpu.cpu.registers.rflags & !RFLAGS_AF;
-    assert_eq!(flags(&copied), flags(&own));
     // Below the stack pointer, a stop may have left half a return address.
     let [found, expected] = [&copied, &own].map(|rig| {
         let mut bytes = vec![0; DATA as usize + 0xe00];

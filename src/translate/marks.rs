@@ -33,6 +33,8 @@ pub(super) struct Mark {
     /// The events that the budgets lack, or hold too early. A block counts all of them at once.
     pub(super) owed: [i8; KINDS.len()],
     pub(super) reason: Reason,
+    /// The flags are those of a count, until the next instruction overwrites them.
+    pub(super) flags_lost: bool,
     /// The number of a branch that has been taken and is not in the log, or zero.
     pub(super) unlogged: u32,
 }
@@ -50,6 +52,7 @@ pub(super) enum Change {
     Owed(u8, i8),
     Reason(Reason),
     Unlogged(u32),
+    FlagsLost,
 }
 
 const REASONS: [Reason; 6] = {
@@ -73,6 +76,7 @@ impl Change {
             Self::Owed(number, count) => put(5, number, &count.to_le_bytes()),
             Self::Reason(reason) => put(6, reason as u8, &[]),
             Self::Unlogged(number) => put(7, 0, &number.to_le_bytes()),
+            Self::FlagsLost => put(3, 2, &[]),
         }
     }
 
@@ -85,6 +89,7 @@ impl Change {
             0 => Self::Retired(small, Tallies::INSTRUCTIONS),
             1 => Self::Begun(i32::from_le_bytes(take(rest)?)),
             2 => Self::Retired(small, Tallies(u16::from_le_bytes(take(rest)?))),
+            3 if small == 2 => Self::FlagsLost,
             3 => Self::InRax(small != 0),
             4 => Self::Borrowed(u8::from_le_bytes(take(rest)?)),
             5 => Self::Owed(small, i8::from_le_bytes(take(rest)?)),
@@ -109,9 +114,10 @@ impl Mark {
                 *self = Self::of(self.pc.wrapping_add_signed(distance.into()))
             }
             Change::Retired(len, events) => {
-                self.pc = self.pc.wrapping_add(len.into());
+                (self.pc, self.flags_lost) = (self.pc.wrapping_add(len.into()), false);
                 events.iter().for_each(|number| self.owed[number] += 1);
             }
+            Change::FlagsLost => self.flags_lost = true,
             Change::InRax(in_rax) => self.in_rax = in_rax,
             Change::Borrowed(registers) => self.borrowed = registers,
             Change::Owed(number, count) => self.owed[usize::from(number)] += count,

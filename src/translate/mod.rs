@@ -18,6 +18,7 @@ mod batch;
 mod block;
 mod code;
 mod decode;
+mod flags;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod history;

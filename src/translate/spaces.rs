@@ -14,7 +14,7 @@ use crate::spec::x86::{MAX_INSTRUCTION_LEN, PAGE_SIZE, PTE_ADDRESS};
 const MOST_MEMORY: usize = 52 << 20;
 
 /// How much may have happened to a program's code since the vCPU left its copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Doubt {
     /// The kernel has run.
     Mappings,

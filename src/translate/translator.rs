@@ -4,7 +4,6 @@
 
 use zerocopy::IntoBytes;
 
-use super::history;
 use super::layout::{self, BUDGETS, RESUME, linear};
 use super::marks::Reason;
 use super::memory::TranslatorMemory;
@@ -13,7 +12,8 @@ use super::pages::Guest;
 use super::spaces::{Doubt, Spaces};
 use super::stay::Stay;
 use super::tally::{Allowance, KINDS, number_of};
-use crate::guest::{Context, Cpu, SystemCalls, Vcpu};
+use super::{flags, history};
+use crate::guest::{Context, Cpu, Linear, SystemCalls, Vcpu};
 use crate::sample::{BranchKind, Ring};
 use crate::spec::event::EventKind;
 use crate::spec::x86::{RAX, RDI, RFLAGS_AC, RFLAGS_TF};
@@ -170,7 +170,11 @@ impl Translator {
         }
         let (space, part) = self.spaces.as_ref()?.current()?;
         let stop = stay.stop(cpu, space, part);
-        let (program, mark) = (stay.program_at(&stop, part), stop.mark.unwrap_or_default());
+        let (mut program, mut mark) = (stay.program_at(&stop, part), stop.mark.unwrap_or_default());
+        if mark.flags_lost {
+            let memory = Linear::new(vcpu.physical(), program.paging);
+            mark.owed[0] += i8::from(flags::complete(&mut program, &memory).is_some());
+        }
         self.counted = stay.allowance.spent(part.read(BUDGETS), mark.owed);
         let history = (space.out.style.branches.as_ref())
             .map(|filter| history::read(filter, &space.out.sites, (mark.unlogged, stop.pc), part));
@@ -200,11 +204,11 @@ impl Translator {
             self.doubt = Doubt::Contents;
         }
         let stopped = reason.filter(|_| matches!(ending, Ending::Program | Ending::Strayed));
-        self.stopped = stopped.map(|reason| (stop.pc, reason));
+        self.stopped = stopped.map(|reason| (program.rip, reason));
         Some(Left {
             context,
             ending,
-            pc: stop.pc,
+            pc: program.rip,
             history,
         })
     }

@@ -9,7 +9,7 @@ pub(super) use crate::spec::x86::RFLAGS_STATUS as STATUS;
 
 /// What an instruction does to the flags.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     pub(super) written: u64,
     /// The written flags whose value is known.
     pub(super) defined: u64,
@@ -39,7 +39,7 @@ impl Flags {
 
     /// `rflags` after the instruction, with zero for an undefined flag.
     #[inline]
-    pub(super) fn applied_to(self, rflags: u64) -> u64 {
+    pub(crate) fn applied_to(self, rflags: u64) -> u64 {
         rflags & !self.written | self.values & self.defined
     }
 
@@ -56,7 +56,7 @@ impl Flags {
 
 /// The flags that a condition reads, and whether it holds. `code` is the low four bits of a Jcc opcode.
 #[inline]
-pub(super) fn condition(code: u8, rflags: u64) -> (u64, bool) {
+pub(crate) fn condition(code: u8, rflags: u64) -> (u64, bool) {
     const LESS: u64 = RFLAGS_SF | RFLAGS_OF;
     const READS: [u64; 8] = [
         RFLAGS_OF,
@@ -77,7 +77,7 @@ pub(super) fn condition(code: u8, rflags: u64) -> (u64, bool) {
 }
 
 #[inline]
-pub(super) fn mask(size: u8) -> u64 {
+pub(crate) fn mask(size: u8) -> u64 {
     u64::MAX.wrapping_shr(64u32.wrapping_sub(u32::from(size) * 8))
 }
 
@@ -120,19 +120,19 @@ fn carried(result: u64, carries: u64, size: u8) -> (u64, Flags) {
 }
 
 #[inline]
-pub(super) fn add(a: u64, b: u64, carry: bool, size: u8) -> (u64, Flags) {
+pub(crate) fn add(a: u64, b: u64, carry: bool, size: u8) -> (u64, Flags) {
     let result = a.wrapping_add(b).wrapping_add(carry.into());
     carried(result, a & b | (a | b) & !result, size)
 }
 
 #[inline]
-pub(super) fn subtract(a: u64, b: u64, borrow: bool, size: u8) -> (u64, Flags) {
+pub(crate) fn subtract(a: u64, b: u64, borrow: bool, size: u8) -> (u64, Flags) {
     let result = a.wrapping_sub(b).wrapping_sub(borrow.into());
     carried(result, !a & b | (!a | b) & result, size)
 }
 
 #[inline]
-pub(super) fn logic(result: u64, size: u8) -> (u64, Flags) {
+pub(crate) fn logic(result: u64, size: u8) -> (u64, Flags) {
     let flags = Flags::status(STATUS & !RFLAGS_AF, describe(result, size));
     (result, flags)
 }

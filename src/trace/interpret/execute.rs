@@ -11,7 +11,7 @@ use super::alu::{self, Flags, STATUS, mask, signed};
 use super::known::{Known, Part};
 use super::op::{Action, Arithmetic, BitTest, Op, Operand, Place, Segment, Stop};
 use crate::guest::Cpu;
-use crate::spec::x86::{CR4_LA57, RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
+use crate::spec::x86::{RAX, RBP, RCX, RDX, RFLAGS_CF, RFLAGS_ZF, RSP};
 
 const AH: Part = Part {
     number: 0,
@@ -87,11 +87,7 @@ impl<'a, M: Machine> Execution<'a, M> {
             machine,
             following: pc.wrapping_add(op.len.into()),
             target: None,
-            address_bits: if cpu.paging.cr4 & CR4_LA57 == 0 {
-                48
-            } else {
-                57
-            },
+            address_bits: cpu.paging.top_shift() + 9,
         })
     }
 

@@ -11,7 +11,7 @@
 //! checks [`Known`] against the vCPU, and [`Interpreter::is_outdated`], before it believes a step.
 
 mod ahead;
-mod alu;
+pub(crate) mod alu;
 mod cache;
 mod commit;
 mod compile;
