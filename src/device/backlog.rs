@@ -9,10 +9,15 @@
 //! No register holds the period. Linux writes what is left of it, at each overflow, timer tick and
 //! context switch, so it is inferred from those writes.
 
+use crate::spec::generation::COUNTER_WIDTH;
+
 /// A write of this many times the period, or more, is taken to start another profile.
 const JUMP_UP: u64 = 4;
 /// The same for a fraction of it. A context switch may restore any fraction, but seldom this one.
 const JUMP_DOWN: u64 = 1024;
+
+/// What is left on a counter that holds zero.
+const CLEARED: u64 = 1 << COUNTER_WIDTH;
 
 /// The most records that one sample is written as.
 pub(super) const MOST_RECORDS: u64 = 1024;
@@ -61,6 +66,9 @@ impl Backlog {
     pub(super) fn write(&mut self, left: u64) {
         let (former, overrun) = (self.period, self.overrun.take());
         match overrun {
+            // Before it runs a task that may use RDPMC, such as perf itself, Linux clears the counters
+            // of other tasks. Their profiles go on afterwards.
+            _ if left == CLEARED && self.stride.is_some() => {}
             Some(overrun) => {
                 (self.period, self.reloaded) = (self.period_behind(left, overrun), true);
             }
@@ -104,7 +112,10 @@ impl Backlog {
 
     /// The events from one sample to the next.
     pub(super) fn spacing(&self) -> u64 {
-        (self.period as f64 * self.stride.unwrap_or(1.0)) as u64
+        match self.written {
+            CLEARED => CLEARED,
+            _ => (self.period as f64 * self.stride.unwrap_or(1.0)) as u64,
+        }
     }
 
     /// The events that have yet to pass before an overflow is served.
@@ -163,5 +174,16 @@ mod tests {
         assert_eq!((backlog.period, backlog.stride), (1000, Some(100.0)));
         backlog.write(4000);
         assert_eq!(backlog.stride, None);
+    }
+
+    #[test]
+    fn a_counter_that_is_cleared_between_two_runs_of_its_task_keeps_its_periods() {
+        let mut backlog = Backlog::new(1000);
+        backlog.stride = Some(100.0);
+        backlog.count(50_000, Some(49_000));
+        backlog.write(CLEARED);
+        assert_eq!(backlog.spacing(), CLEARED);
+        backlog.write(700);
+        assert_eq!((backlog.spacing(), backlog.settle(0)), (100_000, 50));
     }
 }
