@@ -14,6 +14,7 @@ mod modules;
 mod package;
 mod program;
 pub mod symbols;
+mod symtab;
 mod tool;
 
 use std::path::{Path, PathBuf};

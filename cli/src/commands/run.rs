@@ -97,7 +97,7 @@ fn pack(machine: &MachineArgs, job: &mut Job) -> Result<(Initramfs, u64)> {
     if job.view.is_none() {
         return Ok((machine.image()?.0.pack(job)?, 512 * MIB));
     }
-    let mut image = Image::bare()?;
+    let mut image = Image::agent()?;
     image.share_perf(&machine.assets.perf()?, job)?;
     job.modules = image.add_modules(image::MODULES, machine.assets.guest_modules()?);
     Ok((image.pack(job)?, view::spare_memory()))

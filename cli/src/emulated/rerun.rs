@@ -36,7 +36,7 @@ impl<'a> Rerun<'a> {
     pub fn new(assets: &'a Assets) -> Result<Self> {
         Ok(Self {
             assets,
-            image: Image::bare()?,
+            image: Image::agent()?,
             files: 0,
             cpus: 1,
             guest_memory: 0,

@@ -60,13 +60,18 @@ impl Image {
         Ok(image)
     }
 
-    /// An image with the agent, BusyBox, and the users `root` and `user`.
-    pub fn new(assets: &Assets) -> Result<Self> {
+    /// The same, and the list by which this system's loader finds libraries in unusual places.
+    pub fn agent() -> Result<Self> {
         let mut image = Self::bare()?;
         if Path::new("/etc/ld.so.cache").exists() {
             image.add_file("/etc/ld.so.cache", "/etc/ld.so.cache");
         }
+        Ok(image)
+    }
 
+    /// An image with the agent, BusyBox, and the users `root` and `user`.
+    pub fn new(assets: &Assets) -> Result<Self> {
+        let mut image = Self::agent()?;
         let busybox = assets.busybox()?;
         for applet in output_of(busybox.command().arg("--list"))?.lines() {
             for dir in ["/bin", "/usr/bin"] {

@@ -2,34 +2,45 @@
 
 //! Explains a refusal that the guest's perf reports, but that never reaches the PMU.
 
-/// What perf prints when Linux has found no load-latency register.
-const SIGNS: [&str; 2] = ["mem-loads", "No such device or address"];
-/// More than the two signs are ever apart.
+/// What perf prints, and the answer.
+const HINTS: [(&[&str], &str); 2] = [
+    (
+        // Linux has found no load-latency register.
+        &["mem-loads", "No such device or address"],
+        "the guest refuses mem-loads, as nothing here measures cache levels; for data addresses, use \
+        perf record -d -e L1-dcache-loads:P; --force-mem-loads lets perf mem run, with false levels",
+    ),
+    (
+        &["doesn't support branch stack sampling"],
+        "the guest refuses branch stacks of this kind; --call-graph lbr takes --counters exact and an \
+        Intel --model, such as the default",
+    ),
+];
+/// More than the signs of one refusal are ever apart.
 const WINDOW: usize = 512;
-
-const HINT: &str = "the guest refuses mem-loads, as nothing here measures cache levels; for data \
-    addresses, use perf record -d -e L1-dcache-loads:P; --force-mem-loads lets perf mem run, with \
-    false levels";
 
 /// Watches a guest's standard error.
 #[derive(Default)]
 pub struct Hints {
     recent: Vec<u8>,
-    given: bool,
+    given: [bool; HINTS.len()],
 }
 
 impl Hints {
-    /// The hint that is due after `output`. It comes once, and after a whole line.
+    /// The hint that is due after `output`. Each comes once, and after a whole line.
     pub fn after(&mut self, output: &[u8]) -> Option<&'static str> {
-        if self.given {
-            return None;
-        }
         self.recent.extend(output);
         let text = String::from_utf8_lossy(&self.recent);
-        self.given = text.ends_with('\n') && SIGNS.iter().all(|sign| text.contains(sign));
+        let is_due = |index: &usize| {
+            !self.given[*index]
+                && text.ends_with('\n')
+                && HINTS[*index].0.iter().all(|sign| text.contains(sign))
+        };
+        let due = (0..HINTS.len()).find(is_due);
         self.recent
             .drain(..self.recent.len().saturating_sub(WINDOW));
-        self.given.then_some(HINT)
+        self.given[due?] = true;
+        Some(HINTS[due?].1)
     }
 }
 

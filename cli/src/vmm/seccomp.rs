@@ -44,7 +44,6 @@ impl Filter {
         let mut rules = BTreeMap::from_iter(OWN_CALLS.iter().map(|&number| (number, Vec::new())));
         let calls = Thread::Vcpu
             .syscalls()
-            .into_iter()
             .map(|call| (call.number, call.request));
         for (number, request) in calls.chain([(libc::SYS_ioctl, Some(KVM_IRQ_LINE))]) {
             let requests = rules.entry(number).or_default();

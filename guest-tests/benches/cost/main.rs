@@ -5,6 +5,7 @@
 //! Usage: `cargo bench --workspace --bench cost [-- GROUP...]`
 
 mod counting;
+mod files;
 mod guest;
 mod machine;
 mod table;
@@ -20,8 +21,8 @@ use vm_pmu_guest_tests::translator_footprint;
 const ROUNDS: usize = 5;
 
 /// The groups of rows.
-const GROUPS: [&str; 7] = [
-    "samples", "exact", "counting", "traps", "idle", "rates", "memory",
+const GROUPS: [&str; 8] = [
+    "samples", "exact", "counting", "traps", "idle", "rates", "memory", "files",
 ];
 
 fn main() -> ExitCode {
@@ -65,6 +66,9 @@ fn main() -> ExitCode {
             &[vec![small]],
         );
         table.row("For 20 MiB", &[vec![large]]);
+    }
+    if wanted("files") {
+        files::report(&mut table);
     }
     if wanted("idle") {
         clock.idle(&mut table);

@@ -131,6 +131,8 @@ fn assert_symbols_outlive_the_guest(suite: &str) {
         let shows = |line: &str| line.contains(file) && line.contains(symbol);
         assert!(report.lines().any(shows), "{symbol} of {file}:\n{report}");
     }
+    // Symbols of another kernel would name functions that this program never reaches.
+    assert!(report.contains("[k] handle_mm_fault") && report.contains("getrandom"));
 }
 
 #[test]
