@@ -31,6 +31,8 @@ pub(crate) struct Backlog {
     pub(crate) reloaded: bool,
     /// `None` for a new profile, whose every period is served until a stride is chosen.
     pub(crate) stride: Option<f64>,
+    /// The most records that the last sample could have been written as.
+    pub(crate) capacity: u64,
     /// The period at the last sample.
     sampled: u64,
     /// The events from the last write to the wrap.
@@ -48,6 +50,7 @@ impl Backlog {
             period,
             reloaded: false,
             stride: None,
+            capacity: 0,
             sampled: 0,
             written: period,
             overrun: None,

@@ -6,7 +6,7 @@
 //! Wrapping and delivery are separate steps, because sources skid and the host spaces samples out:
 //! a counter that wrapped is *due* until its overflow is served, and counts on meanwhile.
 
-use super::backlog::Backlog;
+use super::backlog::{Backlog, MOST_RECORDS};
 use super::source::{Program, Source};
 use super::unmeasured::Unmeasured;
 use crate::sample::{CounterId, CounterSet, Rings};
@@ -211,6 +211,11 @@ impl Counter {
             let lost = self.backlog.cancel(due.overrun);
             self.drop_samples(lost);
         }
+    }
+
+    /// Notes how many of its records the guest's buffer holds.
+    pub(super) fn set_capacity(&mut self, records: u64) {
+        self.backlog.capacity = records.min(MOST_RECORDS);
     }
 
     /// The records that make a sample stand for all periods since the last. `reset` is the value

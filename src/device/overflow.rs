@@ -207,10 +207,15 @@ impl Device {
                 .append(&contents.encode(), owed.min().unwrap_or(1))
                 .ok()
         });
-        let Appended { written, interrupt } = appended.unwrap_or_default();
+        let Appended {
+            written,
+            capacity,
+            interrupt,
+        } = appended.unwrap_or_default();
         self.unmeasured
             .insert_if(written != 0 && tsc.is_none(), Unmeasured::Time);
         for id in counters.iter() {
+            self.counters[id].set_capacity(capacity);
             let records = flag(applicable.contains(id), written);
             // With a reset value of zero the guest restarts the counter when it finds the record.
             match store.reset_value(pebs.format, id) {

@@ -140,6 +140,8 @@ impl Contents<'_> {
 pub(super) struct Appended {
     /// The copies that fitted.
     pub(super) written: u64,
+    /// The records of this size that the whole buffer holds.
+    pub(super) capacity: u64,
     /// The buffer has reached its interrupt threshold.
     pub(super) interrupt: bool,
 }
@@ -170,11 +172,13 @@ impl DebugStore<'_> {
             threshold,
         } = self.read(DS_PEBS_BUFFER)?;
         let (bytes, len) = (record.bytes(), record.bytes().len() as u64);
+        let capacity = maximum.saturating_sub(base) / len;
         let room = maximum.saturating_sub(index) / len;
         if index < base || room == 0 {
             // A guest that missed the interrupt would otherwise never drain its buffer.
             return Ok(Appended {
                 written: 0,
+                capacity,
                 interrupt: base < index && threshold <= index,
             });
         }
@@ -195,6 +199,7 @@ impl DebugStore<'_> {
             .write(self.address.wrapping_add(DS_PEBS_INDEX), &end.to_le_bytes())?;
         Ok(Appended {
             written,
+            capacity,
             interrupt: threshold <= end,
         })
     }

@@ -27,10 +27,9 @@ const SPARSE: Duration = Duration::from_millis(16);
 const TWO_TICKS: Duration = Duration::from_millis(8);
 
 /// Linux throttles an event whose interrupts are slow: it stops the counter until the next timer tick.
-/// Samples this far apart leave a twentieth of the events uncounted, with ticks of 4 ms.
-const THROTTLED: Duration = Duration::from_millis(40);
-/// They stay closer where that would take more records than Linux's PEBS buffer holds with registers.
-const THROTTLED_STRIDE: f64 = 256.0;
+/// With ticks of 4 ms, samples this far apart leave about a twentieth of the events uncounted. They
+/// stay closer if their records would fill over half of the guest's buffer.
+const THROTTLED: Duration = Duration::from_millis(64);
 
 /// Bounds the rate of samples, and so of interrupts, at 10,000 a second for each vCPU.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
@@ -254,7 +253,8 @@ impl RateLimiter {
         if profile.limited && profile.samples > 0 && !elapsed.is_zero() {
             // Bounded steps, which shrink, find the stride quickly and then hold it.
             let stride_for = |time: Duration| backlog.periods() * time.div_duration_f64(elapsed);
-            let spared = stride_for(THROTTLED.mul_f64(self.throttled)).min(THROTTLED_STRIDE);
+            let spared =
+                stride_for(THROTTLED.mul_f64(self.throttled)).min(backlog.capacity as f64 / 2.0);
             let ideal = stride_for(interval).max(spared);
             if profile.samples < 4 {
                 // A very short period starts from what the pause has skipped anyway.

@@ -165,7 +165,7 @@ fn a_guest_that_throttles_each_sample_loses_few_events() {
             guest.write(SELECT, CYCLES);
         }
     }
-    assert!((60..=120).contains(&stopped.as_millis()), "{stopped:?}");
+    assert!((50..=80).contains(&stopped.as_millis()), "{stopped:?}");
 }
 
 #[test]
