@@ -3,7 +3,7 @@
 //! Explains a refusal that the guest's perf reports, but that never reaches the PMU.
 
 /// What perf prints, and the answer.
-const HINTS: [(&[&str], &str); 2] = [
+const HINTS: [(&[&str], &str); 3] = [
     (
         // Linux has found no load-latency register.
         &["mem-loads", "No such device or address"],
@@ -14,6 +14,11 @@ const HINTS: [(&[&str], &str); 2] = [
         &["doesn't support branch stack sampling"],
         "the guest refuses branch stacks of this kind; --call-graph lbr takes --counters exact and an \
         Intel --model, such as the default",
+    ),
+    (
+        &["Unable to find event on a PMU"],
+        "event names depend on --model: spr has near_taken and mem_inst_retired; without a PMU on the \
+        host, events of branches, loads and stores also take --counters exact",
     ),
 ];
 /// More than the signs of one refusal are ever apart.

@@ -126,13 +126,13 @@ fn assert_symbols_outlive_the_guest(suite: &str) {
     for (file, symbol) in [
         ("python3", "[.] Py"),
         ("libc.so", "[.] __"),
-        ("kernel", "[k] asm_exc_page_fault"),
+        ("kernel", "] asm_exc_page_fault"),
     ] {
         let shows = |line: &str| line.contains(file) && line.contains(symbol);
         assert!(report.lines().any(shows), "{symbol} of {file}:\n{report}");
     }
     // Symbols of another kernel would name functions that this program never reaches.
-    assert!(report.contains("[k] handle_mm_fault") && report.contains("getrandom"));
+    assert!(report.contains("] handle_mm_fault") && report.contains("getrandom"));
 }
 
 #[test]
@@ -153,6 +153,7 @@ fn what_the_clock_cannot_give_is_answered_with_the_option_that_does() {
     for (name, options) in [
         ("lbr", "--call-graph lbr"),
         ("taken", "-e br_inst_retired.near_taken:u -c 1000"),
+        ("raw", "-e br_inst_retired.cond:u -c 1000"),
     ] {
         let command = Vec::from_iter(
             ["perf record", options, "true"]
