@@ -272,7 +272,8 @@ const UNRULY: &str = "
 #[test]
 #[ignore = "long"]
 fn files_outlive_the_timeout_of_an_unruly_command() {
-    assert_files_outlive_timeout("timeout-unruly", "run", UNRULY);
+    // With a thirtieth of the CPU, only BusyBox's static `sleep` starts in time.
+    assert_files_outlive_timeout("timeout-unruly", "run --isolated", UNRULY);
 }
 
 #[test]
