@@ -83,7 +83,9 @@ pub fn counters(plan: Plan) -> Plan {
 }
 
 pub fn kernel(plan: Plan) -> Plan {
-    let dd = "dd if=/dev/zero of=/dev/null bs=64 count=100000";
+    // The delay skips its first page faults. Linux drops a legacy LBR's entry for a fault on code that
+    // it cannot read, which leaves a gap.
+    let dd = "-D 150 dd if=/dev/zero of=/dev/null bs=64 count=200000";
     plan.case(
         "kernel",
         format!("{RECORD} -e cycles:k -c 10000000 -j any,k,save_type {dd}"),

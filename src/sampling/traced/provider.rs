@@ -10,6 +10,7 @@ use super::search::{Goal, SPREAD, Search};
 use crate::device::{Device, Overflow};
 use crate::sampling::provider::{Answer, Provider, Stop, Stopped};
 use crate::spec::event::EventKind;
+use crate::spec::x86::RFLAGS_IF;
 use crate::stats::Stats;
 use crate::trace::{Plan, Resumed, Step, Stuck, TRACE_TIMEOUT, Tracer, Watch, straight_line};
 
@@ -22,8 +23,9 @@ const KERNEL_TIMEOUT: Duration = Duration::from_millis(100);
 /// A trace under way.
 struct Trace {
     search: Search,
-    /// Where the kick found the vCPU.
+    /// Where the kick found the vCPU, and whether with its interrupts closed.
     origin: u64,
+    closed: bool,
     /// Whether it has run on although no forecast reached the sample.
     ran_on: bool,
     /// When the vCPU was last seen to make progress.
@@ -89,6 +91,7 @@ impl Traced {
         Trace {
             search: Search::new(*overflow, origin, self.rng.u32(..spread)),
             origin,
+            closed: guest.vcpu.cpu().registers.rflags & RFLAGS_IF == 0,
             ran_on: false,
             progressed: guest.now,
             last: None,
@@ -152,7 +155,9 @@ impl Traced {
         let runs_on = match (outlook, search.goal) {
             (Outlook::Found, _) | (Outlook::Open, Goal::Event(_)) => return Answer::Later,
             (Outlook::Spent, _) => false,
-            (Outlook::Open | Outlook::ChangesRing, _) => self.risk.allows(trace.origin),
+            (Outlook::Open | Outlook::ChangesRing, _) => {
+                self.risk.allows(trace.origin, trace.closed)
+            }
         };
         let stands = search.seen == 0 || trace.last.is_some();
         match candidate.filter(|_| !runs_on) {

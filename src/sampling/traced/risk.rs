@@ -31,11 +31,14 @@ impl Risk {
         (pc ^ pc >> 10) as usize % REMEMBERED
     }
 
-    /// Whether the trace for a kick at `pc` may run on.
-    pub(super) fn allows(&self, pc: u64) -> bool {
+    /// Whether the trace for a kick at `pc` may run on. Code that runs with interrupts `closed` is often
+    /// an interrupt's handler, which never comes back during a trace.
+    pub(super) fn allows(&self, pc: u64, closed: bool) -> bool {
+        // An address that is likely to fail must leave credit for the others.
+        let has_spare = self.credit == SAMPLES_PER_LOSS;
         match self.outcomes[Self::slot(pc)] {
-            // An address that has failed must leave credit for those that are yet to be tried.
-            (known, came_back) if known == pc => came_back || self.credit == SAMPLES_PER_LOSS,
+            (known, came_back) if known == pc => came_back || has_spare,
+            _ if closed => has_spare,
             _ => self.credit >= 0,
         }
     }
@@ -51,5 +54,25 @@ impl Risk {
     pub(super) fn lost(&mut self, pc: u64) {
         self.credit = (self.credit - SAMPLES_PER_LOSS).max(-4 * SAMPLES_PER_LOSS);
         self.outcomes[Self::slot(pc)] = (pc, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_in_interrupt_handlers_cost_no_other_its_branch_stack() {
+        let (mut risk, mut losses) = (Risk::new(), 0);
+        for handler in 0x1000..0x1000 + 64 {
+            if risk.allows(handler, true) {
+                risk.lost(handler);
+                losses += 1;
+            } else {
+                risk.found(handler, false);
+            }
+            assert!(risk.allows(0x40_0000, false));
+        }
+        assert_eq!(losses, 2);
     }
 }
