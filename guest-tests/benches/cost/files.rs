@@ -12,21 +12,21 @@ use vm_pmu_guest_tests::{Run, python_library, scratch};
 use crate::ROUNDS;
 use crate::table::Table;
 
-/// Takes a C file. It prints the guest's uptime around the first run of each program.
+/// Takes a C file. It prints the guest's uptime around the first run of each program. Any guest has
+/// `/sys` to mount its scratch folder on.
 const PROGRAMS: &str = r#"#!/bin/sh
-    [ -e /proc/uptime ] || mount -t proc proc /proc
-    mount -t tmpfs scratch /dev/shm || mount -t tmpfs scratch /dev
+    [ $$ != 1 ] || mount -t proc proc /proc
+    mount -t tmpfs scratch /sys
     read -r a _ </proc/uptime; /usr/bin/python3 -c 'import json' || exit
-    read -r b _ </proc/uptime; TMPDIR=/dev /usr/bin/gcc -O2 -o /dev/a.out "$1" || exit
+    read -r b _ </proc/uptime; TMPDIR=/sys /usr/bin/gcc -O2 -o /sys/a.out "$1" || exit
     read -r c _ </proc/uptime; echo "times $a $b $c"
-    [ $$ != 1 ] || reboot -f
 "#;
 
 /// Runs in the emulated host. It takes the rounds, that script, its argument, virtiofsd and QEMU's root.
 const BOTH: &str = r#"
     for _ in $(seq "$1"); do
         vm-pmu run --memory 700M -- "$2" "$3"
-        "$4" --socket-path=/tmp/socket -o source=/,sandbox=chroot,cache=always &
+        "$4" 2>/dev/null --socket-path=/tmp/socket -o source=/,sandbox=chroot,cache=always &
         until [ -S /tmp/socket ]; do usleep 10000; done
         "$5/usr/bin/qemu-system-x86_64" -L "$5/usr/share/qemu" -L "$5/usr/share/seabios" \
             -accel kvm -cpu host -m 700M -nodefaults -display none -no-reboot \
@@ -89,8 +89,11 @@ pub fn report(table: &mut Table) {
         .unwrap();
 
     let mut run = Run::new("files-inside");
-    run.command()
-        .env("LD_LIBRARY_PATH", qemu.join("usr/lib/x86_64-linux-gnu"));
+    run.command().env(
+        "LD_LIBRARY_PATH",
+        env::join_paths(["usr/lib", "lib"].map(|dir| qemu.join(dir).join("x86_64-linux-gnu")))
+            .unwrap(),
+    );
     run.args(["emulate", "--timeout", "580", "--copy", &python_library()]);
     let below =
         |folder: &Path, names: &str| Vec::from_iter(names.split(' ').map(|name| folder.join(name)));
