@@ -12,14 +12,13 @@ use vm_pmu_guest_tests::{Run, python_library, scratch};
 use crate::ROUNDS;
 use crate::table::Table;
 
-/// Takes a C file. It prints the guest's uptime around the first run of each program. Any guest has
-/// `/sys` to mount its scratch folder on.
+/// Takes a C file, beside which are two empty folders. It prints the guest's uptime around the first
+/// run of each program.
 const PROGRAMS: &str = r#"#!/bin/sh
-    [ $$ != 1 ] || mount -t proc proc /proc
-    mount -t tmpfs scratch /sys
-    read -r a _ </proc/uptime; /usr/bin/python3 -c 'import json' || exit
-    read -r b _ </proc/uptime; TMPDIR=/sys /usr/bin/gcc -O2 -o /sys/a.out "$1" || exit
-    read -r c _ </proc/uptime; echo "times $a $b $c"
+    here=${1%/*}; mount -t proc none "$here/proc"; mount -t tmpfs none "$here/tmp"; cd "$here"
+    read -r a _ <proc/uptime; /usr/bin/python3 -c 'import json' || exit
+    read -r b _ <proc/uptime; PATH=/usr/bin:/bin TMPDIR=tmp gcc -O2 -o tmp/a.out "$1" || exit
+    read -r c _ <proc/uptime; echo "times $a $b $c"
 "#;
 
 /// Runs in the emulated host. It takes the rounds, that script, its argument, virtiofsd and QEMU's root.
@@ -61,6 +60,10 @@ pub fn report(table: &mut Table) {
         "int puts(const char *); int main(void) { puts(\"hello\"); }",
     )
     .unwrap();
+    let folders = ["proc", "tmp"].map(|name| dir.join(name));
+    folders
+        .iter()
+        .for_each(|folder| fs::create_dir(folder).unwrap());
     fs::write(&script, PROGRAMS).unwrap();
     fs::set_permissions(&script, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     let outside = (0..ROUNDS).flat_map(|_| {
@@ -110,6 +113,7 @@ pub fn report(table: &mut Table) {
             &qemu.join("usr"),
             "bin/qemu-system-x86_64 share/qemu share/seabios",
         ),
+        folders.to_vec(),
         vec![script.clone(), source.clone(), virtiofsd.clone()],
     ];
     for path in copies.concat() {
