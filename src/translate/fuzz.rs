@@ -11,7 +11,7 @@ use super::rig::{DATA, MEMORY, Origin, Rig};
 use super::tally::KINDS;
 use crate::guest::{Access, Cpu, Vcpu};
 use crate::sample::{BranchFilter, BranchKind, Ring, Rings};
-use crate::spec::x86::{PAGE_SIZE, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS};
+use crate::spec::x86::{PAGE_SIZE, RFLAGS_AF, RFLAGS_DF, RFLAGS_IF, RFLAGS_STATUS};
 use crate::testing::input::Input;
 use crate::testing::machine::{KERNEL_CODE, PAGE_FAULT_HANDLER};
 
@@ -166,7 +166,11 @@ fn compare(input: &mut Input) -> u64 {
         while own.counts[0] < copied.counts[0] {
             own.step().unwrap();
         }
-        let state = |rig: &Rig| (rig.vcpu.cpu.rip, rig.vcpu.cpu.registers);
+        // AF is undefined after a logical instruction, and the interpreter then leaves it as it was.
+        let state = |rig: &Rig| {
+            let Cpu { rip, registers, .. } = rig.vcpu.cpu;
+            (rip, registers.general, registers.rflags & !RFLAGS_AF)
+        };
         assert_eq!(state(&copied), state(&own), "{code:02x?}");
         assert_eq!(copied.branches, own.branches);
         for number in (0..KINDS.len()).filter(|number| copied.periods[*number].is_some()) {
