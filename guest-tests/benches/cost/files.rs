@@ -12,19 +12,18 @@ use vm_pmu_guest_tests::{Run, python_library, scratch};
 use crate::ROUNDS;
 use crate::table::Table;
 
-/// Takes a C file, beside which are two empty folders. It prints the guest's uptime around the first
-/// run of each program.
-const PROGRAMS: &str = r#"#!/bin/sh
-    here=${1%/*}; mount -t proc none "$here/proc"; mount -t tmpfs none "$here/tmp"; cd "$here"
-    read -r a _ <proc/uptime; /usr/bin/python3 -c 'import json' || exit
-    read -r b _ <proc/uptime; PATH=/usr/bin:/bin TMPDIR=tmp gcc -O2 -o tmp/a.out "$1" || exit
-    read -r c _ <proc/uptime; echo "times $a $b $c"
+/// Takes a C file in a writable folder. It prints the time around the first run of each program.
+const PROGRAMS: &str = r#"#!/bin/bash
+    export LC_ALL=C PATH=/usr/bin:/bin TMPDIR=${1%/*}
+    a=$EPOCHREALTIME; python3 -c 'import json' || exit
+    b=$EPOCHREALTIME; gcc -O2 -o "$1.out" "$1" || exit
+    echo "times $a $b $EPOCHREALTIME"
 "#;
 
 /// Runs in the emulated host. It takes the rounds, that script, its argument, virtiofsd and QEMU's root.
 const BOTH: &str = r#"
     for _ in $(seq "$1"); do
-        vm-pmu run --memory 700M -- "$2" "$3"
+        vm-pmu run --memory 700M --rw "${3%/*}" -- "$2" "$3"
         "$4" 2>/dev/null --socket-path=/tmp/socket -o source=/,sandbox=chroot,cache=always &
         until [ -S /tmp/socket ]; do usleep 10000; done
         "$5/usr/bin/qemu-system-x86_64" -L "$5/usr/share/qemu" -L "$5/usr/share/seabios" \
@@ -32,7 +31,7 @@ const BOTH: &str = r#"
             -object memory-backend-memfd,id=ram,size=700M,share=on -numa node,memdev=ram \
             -chardev socket,id=files,path=/tmp/socket -device vhost-user-fs-pci,chardev=files,tag=tree \
             -serial stdio -kernel /boot/vmlinux -append "quiet console=ttyS0 panic=-1 mitigations=off \
-            init_on_alloc=0 cryptomgr.notests root=tree rootfstype=virtiofs init=$2 -- $3" </dev/null
+            init_on_alloc=0 cryptomgr.notests root=tree rootfstype=virtiofs rw init=$2 -- $3" </dev/null
         wait; rm /tmp/socket
     done
 "#;
@@ -60,16 +59,12 @@ pub fn report(table: &mut Table) {
         "int puts(const char *); int main(void) { puts(\"hello\"); }",
     )
     .unwrap();
-    let folders = ["proc", "tmp"].map(|name| dir.join(name));
-    folders
-        .iter()
-        .for_each(|folder| fs::create_dir(folder).unwrap());
     fs::write(&script, PROGRAMS).unwrap();
     fs::set_permissions(&script, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     let outside = (0..ROUNDS).flat_map(|_| {
         let mut run = Run::new("files-outside");
-        run.args(["run", "--timeout", "300"])
-            .args([&script, &source]);
+        run.args(["run", "--timeout", "300", "--rw"])
+            .args([&dir, &script, &source]);
         times(&run.output().success().stdout_text())
     });
     let outside = Vec::from_iter(outside);
@@ -103,7 +98,7 @@ pub fn report(table: &mut Table) {
     let copies = [
         below(
             Path::new("/usr"),
-            "bin/python3 bin/gcc bin/as bin/ld lib/gcc",
+            "bin/bash bin/python3 bin/gcc bin/as bin/ld lib/gcc",
         ),
         below(
             Path::new("/usr/lib/x86_64-linux-gnu"),
@@ -113,7 +108,6 @@ pub fn report(table: &mut Table) {
             &qemu.join("usr"),
             "bin/qemu-system-x86_64 share/qemu share/seabios",
         ),
-        folders.to_vec(),
         vec![script.clone(), source.clone(), virtiofsd.clone()],
     ];
     for path in copies.concat() {
