@@ -186,3 +186,18 @@ fn feed(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileTypeExt;
+
+    use super::*;
+    use crate::protocol::job::{Job, Role};
+
+    #[test]
+    fn standard_output_is_not_a_pipe() {
+        let (streams, ..) = open(&Job::new(Role::Guest, Vec::new()).streams, None, None).unwrap();
+        let [_, theirs, _] = streams.stdio;
+        assert!(!File::from(theirs).metadata().unwrap().file_type().is_fifo());
+    }
+}

@@ -53,7 +53,11 @@ fn an_input_that_would_block_or_never_end_is_refused_before_any_boot() {
     let refusal = |options: &[(&str, &Path)], words: &[&str]| {
         let mut run = Run::new("mistake-input");
         run.command().env("VM_PMU_LOG", "warn");
-        run.args(["run", "--isolated", "--host", "emulated", "--timeout", "1"]);
+        run.args(["run", "--host", "emulated", "--timeout", "1"]);
+        // Only an isolated guest takes BusyBox, or needs room for its copies.
+        let (option, path) = options[0];
+        let is_isolated = option == "--busybox" || option == "--copy" && path != fifo;
+        run.args(is_isolated.then_some("--isolated"));
         for (option, path) in options {
             run.args([option]).args([path]);
         }
