@@ -2,8 +2,8 @@
 
 //! Fetches packages straight from a Debian mirror, for systems whose apt knows none or that have no apt.
 //!
-//! It trusts what apt would: Debian's key signs a suite's `InRelease`, which has the SHA-256 of the
-//! list of packages, which has that of each package.
+//! Debian's key signs a suite's `InRelease`, which has the SHA-256 of the list of packages, which has
+//! that of each package. Unlike apt, this takes a list however old it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
