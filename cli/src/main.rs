@@ -16,13 +16,14 @@
 //! | `agent` | The init process of each machine |
 //! | `selftest` | The cases of the guest test image |
 //! | `protocol` | What passes between a machine and whoever runs it |
-//! | The single files | This process's streams, input files, signals, exit status and host |
+//! | The single files | This process's streams, input files, descriptors, signals, exit status and host |
 
 mod agent;
 mod assets;
 mod caller;
 mod commands;
 mod console;
+mod descriptor;
 mod emulated;
 mod exit;
 mod host;

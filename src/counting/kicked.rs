@@ -10,6 +10,7 @@ use crate::device::{Device, Source};
 use crate::guest::{Cpu, Vcpu};
 use crate::sample::Ring;
 use crate::sampling::{Provider, Sampler, Stop, Stopped, Traced};
+use crate::spec::x86::RCX;
 use crate::stats::Stats;
 use crate::trace::Watch;
 
@@ -62,7 +63,7 @@ impl<S: KickSource> KickDriver<S> {
     /// Whether a stop is a kick at which a sample may start.
     fn is_fair(&mut self, why: Stop, cpu: &Cpu) -> bool {
         const WRMSR_LEN: u64 = 2;
-        let (pc, ecx) = (cpu.pc(), cpu.registers.general[1]);
+        let (pc, ecx) = (cpu.pc(), cpu.registers.general[RCX]);
         if why == Stop::Msr {
             self.trap = (pc, ecx);
         }

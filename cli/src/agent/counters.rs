@@ -9,12 +9,12 @@ use std::os::fd::FromRawFd;
 use anyhow::{Context, Result, ensure};
 use perf_event_open_sys::bindings::{
     PERF_COUNT_HW_BRANCH_INSTRUCTIONS, PERF_COUNT_HW_INSTRUCTIONS, PERF_FLAG_FD_CLOEXEC,
-    PERF_FORMAT_TOTAL_TIME_ENABLED, PERF_FORMAT_TOTAL_TIME_RUNNING, PERF_TYPE_HARDWARE,
-    perf_event_attr,
+    PERF_FORMAT_TOTAL_TIME_ENABLED, PERF_FORMAT_TOTAL_TIME_RUNNING,
 };
 use perf_event_open_sys::perf_event_open;
 
 use crate::protocol::order::Counts;
+use crate::selftest::guest::event::generic;
 
 /// Events that every later child of this thread inherits.
 pub struct Counters {
@@ -40,14 +40,8 @@ impl Counters {
 }
 
 fn open(event: u32) -> io::Result<File> {
-    let mut attr = perf_event_attr {
-        type_: PERF_TYPE_HARDWARE,
-        size: size_of::<perf_event_attr>() as u32,
-        config: event.into(),
-        read_format: (PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING).into(),
-        ..Default::default()
-    };
-    attr.set_exclude_kernel(1);
+    let mut attr = generic(event);
+    attr.read_format = (PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING).into();
     attr.set_inherit(1);
     attr.set_disabled(1);
     attr.set_enable_on_exec(1);

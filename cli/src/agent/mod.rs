@@ -146,7 +146,7 @@ fn send_files(job: &Job, root: Option<&Root>, sink: &mut dyn Sink) -> Result<()>
         return Ok(());
     }
     let folder = job.working_folder();
-    let folder = root.map_or(folder.to_owned(), |root| root.changes_in(folder));
+    let folder = root.map_or(Ok(folder.to_owned()), |root| root.changes_in(folder))?;
     let out = BufWriter::with_capacity(MAX_PAYLOAD, Stream(sink, Kind::Files));
     match pack::pack(&folder, out).context("cannot send the working folder")? {
         Some(error) => anyhow::bail!("cannot send every file: {}", error.root_cause()),

@@ -7,14 +7,14 @@
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, chroot};
+use std::os::unix::fs::chroot;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_move};
 
+use crate::descriptor::{locate, path_of};
 use crate::protocol::job::{LAYER, OWN, OWN_IN_IMAGE, View};
 use crate::protocol::link::Target;
 
@@ -31,20 +31,9 @@ pub struct Root {
     folders: File,
 }
 
-fn locate(path: impl AsRef<Path>) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .custom_flags(libc::O_PATH)
-        .open(path)
-}
-
 /// The path of `path` below `folder`.
 fn below(folder: impl AsRef<Path>, path: &Path) -> PathBuf {
     folder.as_ref().join(path.strip_prefix("/").unwrap_or(path))
-}
-
-fn path_of(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn mount_new(
@@ -61,9 +50,6 @@ fn mount_new(
 impl Root {
     pub fn enter(view: &View) -> Result<Self> {
         let root = Self::mount().context(LACKING)?;
-        for dir in ["/proc", "/sys", "/dev"] {
-            fs::create_dir_all(below(NEW_ROOT, Path::new(dir)))?;
-        }
         let mut covers = Vec::new();
         for (number, path) in view.writable.iter().enumerate() {
             let source = locate(path_of(&root.folders).join(number.to_string()))?;
@@ -84,7 +70,7 @@ impl Root {
         covers.sort_by_key(|(path, _)| *path);
         for (path, source) in covers {
             let place = below(NEW_ROOT, path);
-            // A folder in /dev/shm has no counterpart yet.
+            // The host may lack /proc or /sys, and a folder in /dev/shm has no counterpart yet.
             let _ = fs::create_dir_all(&place);
             let bind = match ["/sys", "/dev"].map(Path::new).contains(&path) {
                 true => mount_bind_recursive(path_of(&source), place),
@@ -133,8 +119,10 @@ impl Root {
     }
 
     /// Where the overlay keeps what has been written in `folder`.
-    pub fn changes_in(&self, folder: &Path) -> PathBuf {
-        below(path_of(&self.upper), folder)
+    pub fn changes_in(&self, folder: &Path) -> io::Result<PathBuf> {
+        let changes = below(path_of(&self.upper), folder);
+        // The overlay makes it only for the first change.
+        fs::create_dir_all(&changes).map(|()| changes)
     }
 
     /// The file that leads to the caller's `stdout` or `stderr`.

@@ -12,10 +12,9 @@ mod stdin;
 mod terminal;
 
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
-use std::{process, thread};
+use std::thread;
 
 use anyhow::Result;
 use rustix::pipe::fcntl_setpipe_size;
@@ -24,6 +23,7 @@ use self::outbox::Outbox;
 pub use self::server::KeepSymbols;
 use self::server::{Outcome, Server};
 pub use self::terminal::streams;
+use crate::descriptor::path_for_children;
 use crate::exit;
 use crate::protocol::job::Job;
 use crate::protocol::link::Ends;
@@ -35,10 +35,6 @@ pub struct Caller {
     replies: PipeReader,
     bell: PipeReader,
     outcome: Arc<Mutex<Outcome>>,
-}
-
-fn path_of(end: impl AsFd) -> PathBuf {
-    format!("/proc/{}/fd/{}", process::id(), end.as_fd().as_raw_fd()).into()
 }
 
 impl Caller {
@@ -64,9 +60,9 @@ impl Caller {
 
     pub fn ends(&self) -> Ends {
         Ends {
-            calls: path_of(&self.calls),
-            replies: path_of(&self.replies),
-            bell: path_of(&self.bell),
+            calls: path_for_children(&self.calls),
+            replies: path_for_children(&self.replies),
+            bell: path_for_children(&self.bell),
         }
     }
 

@@ -9,11 +9,10 @@ mod sharing;
 mod tree;
 
 use std::collections::HashSet;
+use std::env;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::os::fd::AsRawFd;
 use std::path::{self, Path, PathBuf};
-use std::{env, process};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -23,6 +22,7 @@ pub use self::memory::{MIB, least_memory};
 use self::sharing::{PERF, PERF_TIPS};
 use self::tree::{Node, Tree};
 use crate::assets::{Assets, LIBRARY_FOLDERS, Module, Program, output_of};
+use crate::descriptor::path_for_children;
 use crate::input::MAX_SIZE;
 use crate::protocol::job::{self, Job};
 
@@ -267,7 +267,7 @@ pub struct Initramfs {
 impl Initramfs {
     /// A path that this process and its children can open while `self` lives.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", process::id(), self.file.as_raw_fd()).into()
+        path_for_children(&self.file)
     }
 
     pub fn size(&self) -> u64 {

@@ -50,9 +50,8 @@ pub struct View {
 }
 
 /// What the command's standard input is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Input {
-    #[default]
     Null,
     Pipe,
     Socket,

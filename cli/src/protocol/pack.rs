@@ -23,12 +23,7 @@ pub fn pack(dir: &Path, out: impl Write) -> Result<Option<anyhow::Error>> {
         Ok(())
     };
     let mut first_error = None;
-    // An overlay makes its upper folder only for the first change.
-    for entry in WalkDir::new(dir)
-        .min_depth(1)
-        .into_iter()
-        .take_while(|_| dir.exists())
-    {
+    for entry in WalkDir::new(dir).min_depth(1) {
         first_error = first_error.or(append(entry).err());
     }
     archive.into_inner()?.flush()?;

@@ -4,10 +4,12 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::fstatfs;
+
+use crate::descriptor::locate;
 
 /// From <linux/magic.h>, and from those file systems that keep their own.
 const KERNELS_OWN: [u32; 20] = [
@@ -43,12 +45,4 @@ pub(super) fn hides(file: &File) -> io::Result<bool> {
 /// The same for a path.
 pub fn is_hidden(path: &Path) -> io::Result<bool> {
     hides(&locate(path)?)
-}
-
-/// A descriptor that only names the file. Opening it acts on no device, and waits for no FIFO.
-pub(super) fn locate(path: &Path) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .custom_flags(libc::O_PATH)
-        .open(path)
 }

@@ -10,7 +10,6 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -20,7 +19,8 @@ use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::hidden::{hides, locate};
+use super::hidden::hides;
+use crate::descriptor::{locate, path_of};
 
 pub type Id = u64;
 
@@ -95,11 +95,6 @@ fn child(folder: &File, name: &CStr) -> io::Result<File> {
         Err(Errno::NOTDIR) => Ok(open(flags)?.into()),
         result => Ok(result?.into()),
     }
-}
-
-/// A path that leads to `file` itself, even if that is a symbolic link or has no name.
-pub fn path_of(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 impl Nodes {

@@ -14,7 +14,8 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::nodes::{Id, Nodes, checked, path_of};
+use super::nodes::{Id, Nodes, checked};
+use crate::descriptor::path_of;
 
 /// What a new entry is.
 pub enum New<'a> {

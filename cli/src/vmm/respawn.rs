@@ -5,9 +5,7 @@
 //! The first process only keeps the guest's memory and snapshot, in two files, and relays messages.
 
 use std::io::Read;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
-use std::process::{self, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -15,6 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::config::Config;
 use super::turn::Turn;
+use crate::descriptor::path_for_children;
 use crate::protocol::{Decoder, MAX_PAYLOAD, Sink};
 use crate::{exit, signals};
 
@@ -22,13 +21,12 @@ use crate::{exit, signals};
 pub fn take_turns(mut config: Config, sink: &mut dyn Sink) -> Result<()> {
     let memory = memfd_create("memory", MemfdFlags::CLOEXEC)?;
     let snapshot = memfd_create("snapshot", MemfdFlags::CLOEXEC)?;
-    let path = |fd| PathBuf::from(format!("/proc/{}/fd/{fd}", process::id()));
     let (started, mut decoder) = (Instant::now(), Decoder::new(sink));
     let mut buffer = vec![0; MAX_PAYLOAD];
     loop {
         config.turn = Some(Turn {
-            memory: path(memory.as_raw_fd()),
-            snapshot: path(snapshot.as_raw_fd()),
+            memory: path_for_children(&memory),
+            snapshot: path_for_children(&snapshot),
             earlier: started.elapsed(),
             file_bytes: decoder.file_bytes(),
         });

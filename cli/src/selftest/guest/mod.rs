@@ -4,7 +4,7 @@
 
 mod cases;
 mod claims;
-mod event;
+pub mod event;
 mod measure;
 mod programs;
 mod sample;
