@@ -32,7 +32,7 @@ pub fn vm_pmu_path() -> &'static Path {
 
 /// The standard output of a host tool, which must succeed.
 #[track_caller]
-pub(crate) fn stdout_of(command: &mut Command) -> String {
+pub fn stdout_of(command: &mut Command) -> String {
     let output = command
         .output()
         .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
@@ -43,6 +43,13 @@ pub(crate) fn stdout_of(command: &mut Command) -> String {
         stderr: output.stderr,
     };
     output.success().stdout_text()
+}
+
+/// The standard output of a script that runs on the host in `dir`, and must succeed.
+#[track_caller]
+pub fn shell(dir: &Path, script: &str, args: &[&Path]) -> String {
+    let mut sh = Command::new("sh");
+    stdout_of(sh.current_dir(dir).args(["-ec", script, "sh"]).args(args))
 }
 
 fn shell_status(status: ExitStatus) -> i32 {

@@ -37,7 +37,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub use cargo::build;
-pub use command::{Output, Run, vm_pmu_path};
+pub use command::{Output, Run, shell, stdout_of, vm_pmu_path};
 pub use execution::{Counts, Step, execution};
 pub use footprint::translator_footprint;
 pub use measure::{

@@ -3,11 +3,10 @@
 //! The rows for the translator, from programs of Debian's in a Linux guest.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use vm_pmu_guest_tests::{ALL_EXITS, Measurement, Plan, Suite, python_library, scratch};
+use vm_pmu_guest_tests::{ALL_EXITS, Measurement, Plan, Suite, python_library, scratch, shell};
 
 use crate::ROUNDS;
 use crate::table::Table;
@@ -73,12 +72,8 @@ fn cachegrind_rounds() -> usize {
 fn inputs() -> &'static PathBuf {
     static DIR: OnceLock<PathBuf> = OnceLock::new();
     DIR.get_or_init(|| {
-        let (dir, mut shell) = (scratch("counting-inputs"), Command::new("sh"));
-        shell
-            .args(["-ec", MAKE_INPUTS, "sh"])
-            .arg(&dir)
-            .arg(python_library());
-        assert!(shell.status().unwrap().success());
+        let dir = scratch("counting-inputs");
+        shell(&dir, MAKE_INPUTS, &[&dir, python_library().as_ref()]);
         fs::write(dir.join("sieve.js"), SIEVE).unwrap();
         dir
     })

@@ -3,11 +3,10 @@
 //! What the host's files cost a guest: at its start, and beside QEMU's own virtio-fs.
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
-use vm_pmu_guest_tests::{Run, python_library, scratch};
+use vm_pmu_guest_tests::{Run, python_library, scratch, shell};
 
 use crate::ROUNDS;
 use crate::table::Table;
@@ -71,14 +70,7 @@ pub fn report(table: &mut Table) {
 
     // Debian 12 has virtiofsd in this package.
     let fetch = "apt-get download qemu-system-common; dpkg-deb -x ./*.deb .";
-    assert!(
-        Command::new("sh")
-            .args(["-ec", fetch])
-            .current_dir(&dir)
-            .status()
-            .unwrap()
-            .success()
-    );
+    shell(&dir, fetch, &[]);
     let cache = env::var_os("VM_PMU_CACHE")
         .map_or(env::home_dir().unwrap().join(".cache/vm-pmu"), Into::into);
     let qemu = cache

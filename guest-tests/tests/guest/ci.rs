@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use vm_pmu_guest_tests::{
-    Counts, Output, Run, read_text, repository, scratch, vm_pmu_path, workload,
+    Counts, Output, Run, read_text, repository, scratch, shell, stdout_of, vm_pmu_path, workload,
 };
 
 #[test]
@@ -59,16 +59,6 @@ fn as_user_of(root: &Path, name: &str, script: &str) -> Output {
     run.args([ENTER]).args([root]).args([script]).output()
 }
 
-#[track_caller]
-fn shell(script: &str, args: &[&Path]) {
-    let output = Command::new("sh")
-        .args(["-ec", script, "sh"])
-        .args(args)
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{output:?}");
-}
-
 #[test]
 #[ignore = "long; needs root, for debootstrap"]
 fn the_job_gates_on_ubuntu_and_where_there_is_no_apt() {
@@ -78,7 +68,7 @@ fn the_job_gates_on_ubuntu_and_where_there_is_no_apt() {
         cp "$2" "$1/usr/local/bin"; cp /etc/resolv.conf /etc/hosts "$1/etc"
         cp /etc/apt/apt.conf.d/*proxy* "$1/etc/apt/apt.conf.d" || true
         mkdir -p "$1/home/user/base"; chown -R nobody "$1/home/user""#;
-    shell(make, &[&root, vm_pmu_path()]);
+    shell(&root, make, &[&root, vm_pmu_path()]);
     // A change makes a benchmark of BASE rounds take CHANGE.
     let job = |name, base: u32, change: u32| {
         let bench = |rounds| format!("'#!/bin/sh' 'seq {rounds} | sort -r | tail -1'");
@@ -102,8 +92,9 @@ fn the_job_gates_on_ubuntu_and_where_there_is_no_apt() {
     );
 
     shell(
-        r#"rm -r "$1"/usr/bin/apt* "$1"/usr/bin/dpkg* "$1/home/user/.cache""#,
-        &[&root],
+        &root,
+        "rm -r usr/bin/apt* usr/bin/dpkg* home/user/.cache",
+        &[],
     );
     let lost = as_user_of(&root, "no-apt-lost", "vm-pmu count true");
     assert!(
@@ -117,7 +108,7 @@ fn the_job_gates_on_ubuntu_and_where_there_is_no_apt() {
         "--format=$(REPO_URI)",
         "Component: main",
     ]);
-    let mirrors = String::from_utf8(apt.output().unwrap().stdout).unwrap();
+    let mirrors = stdout_of(&mut apt);
     let mirror = mirrors
         .lines()
         .find(|uri| uri.ends_with("/debian/"))

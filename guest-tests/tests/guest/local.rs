@@ -10,11 +10,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
-use vm_pmu_guest_tests::{Output, Run, read, read_text, scratch};
+use vm_pmu_guest_tests::{Output, Run, read, read_text, scratch, shell};
 
 const AWKWARD: &[u8] = b"a b\n\xff'$x";
 const MODIFIED: u64 = 1_000_000_000;
@@ -74,14 +74,7 @@ static SESSION: LazyLock<Session> = LazyLock::new(|| {
 
     let venv = "/usr/bin/python3 -m venv --without-pip .venv
         cd .venv/lib/*/site-packages; echo ANSWER = 42 >only_here.py";
-    assert!(
-        Command::new("sh")
-            .args(["-ec", venv])
-            .current_dir(&dir)
-            .status()
-            .unwrap()
-            .success()
-    );
+    shell(&dir, venv, &[]);
     fs::write(dir.join("work.py"), WORK).unwrap();
 
     let (stdin, mut writer) = io::pipe().unwrap();
@@ -98,14 +91,7 @@ static SESSION: LazyLock<Session> = LazyLock::new(|| {
     let output = run.output();
     assert_eq!(output.status, 42, "{output}");
     let kept = scratch("local-outside");
-    assert!(
-        Command::new("mv")
-            .arg(&outside)
-            .arg(kept.join("after"))
-            .status()
-            .unwrap()
-            .success()
-    );
+    shell(&kept, r#"mv "$1" after"#, &[&outside]);
     Session {
         output,
         dir,

@@ -2,11 +2,11 @@
 
 //! Programs that we did not write, run from a user's folder with no option but a timeout.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use vm_pmu_guest_tests::{Run, read_text, vm_pmu_path};
+use vm_pmu_guest_tests::{Run, read_text, shell, stdout_of, vm_pmu_path};
 
 /// Prepares `vm-pmu run -- COMMAND` in a folder with these files.
 pub fn project(name: &str, files: &[(&str, &str)], command: &[&str]) -> Run {
@@ -52,11 +52,7 @@ fn make_builds_with_gcc_once_and_without_a_word_about_clocks() {
         (&*output.success().stdout_text(), &*output.stderr_text()),
         ("hello\n", "")
     );
-    let on_the_host = Command::new("sh")
-        .args(["-ec", "make -q; ./hello"])
-        .current_dir(run.dir())
-        .output();
-    assert_eq!(on_the_host.unwrap().stdout, b"hello\n");
+    assert_eq!(shell(run.dir(), "make -q; ./hello", &[]), "hello\n");
 }
 
 #[test]
@@ -114,15 +110,7 @@ fn assert_symbols_outlive_the_guest(suite: &str) {
     let mut perf = Command::new(vm_pmu_path());
     perf.current_dir(run.dir()).env("VM_PMU_DEBIAN", suite);
     perf.args("perf -- report --stdio -q -g none -s dso,sym".split(' '));
-    let report = run.dir().join("report");
-    assert!(
-        perf.stdin(Stdio::null())
-            .stdout(File::create(&report).unwrap())
-            .status()
-            .unwrap()
-            .success()
-    );
-    let report = read_text(report);
+    let report = stdout_of(&mut perf);
     for (file, symbol) in [
         ("python3", "[.] Py"),
         ("libc.so", "[.] __"),
