@@ -10,8 +10,11 @@ const COMMON: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k 8250.nr_
 ///
 /// QEMU runs SYSENTER where an AMD processor would let KVM emulate it, and so with half of its target
 /// address. Without their vDSO, 32-bit programs do not use it.
+///
+/// The last two shorten the boot. With one CPU, Linux would patch out each of its LOCK prefixes, and
+/// flush QEMU's TLB for each. The jitter generator, which only FIPS mode needs, would time the CPU.
 const EMULATED: &str = "tsc=reliable nosoftlockup init_on_alloc=0 audit=0 \
-    rcupdate.rcu_cpu_stall_suppress=1 vdso32=0";
+    rcupdate.rcu_cpu_stall_suppress=1 vdso32=0 noreplace-smp initcall_blacklist=jent_mod_init";
 
 /// `mitigations=off` overrides `pti=on`, so these stand in for it when both are wanted.
 const MITIGATIONS_OFF_BUT_PTI: &str = "nospectre_v1 nospectre_v2 spectre_bhi=off retbleed=off \
