@@ -107,23 +107,28 @@ impl<'a> Linear<'a> {
         Ok(self.walk(address, access, ring, 0)?.0)
     }
 
-    /// The same in a page of the kernel's own, if a processor would set no accessed or dirty bit.
-    pub(crate) fn translate_marked(&self, address: u64, access: Access) -> Result<u64, Fault> {
-        let (physical, entry) = self.walk(address, access, Ring::Kernel, PTE_ACCESSED)?;
+    /// The same in a page of the kernel's own, if a processor would set no accessed or dirty bit. It
+    /// also says whether that is a large page.
+    pub(crate) fn translate_marked(
+        &self,
+        address: u64,
+        access: Access,
+    ) -> Result<(u64, bool), Fault> {
+        let (physical, entry, is_large) = self.walk(address, access, Ring::Kernel, PTE_ACCESSED)?;
         match entry & PTE_USER != 0 || access == Access::Write && entry & PTE_DIRTY == 0 {
             true => Err(Fault::Protection),
-            false => Ok(physical),
+            false => Ok((physical, is_large)),
         }
     }
 
-    /// The physical address and the last entry, if each entry also has the `required` bits.
+    /// The physical address, the last entry, and whether that maps a large page, if each entry also has the `required` bits.
     fn walk(
         &self,
         address: u64,
         access: Access,
         ring: Ring,
         mut required: u64,
-    ) -> Result<(u64, u64), Fault> {
+    ) -> Result<(u64, u64, bool), Fault> {
         if self.paging.efer & EFER_LMA == 0 {
             return Err(Fault::NoLongMode);
         }
@@ -157,7 +162,7 @@ impl<'a> Linear<'a> {
                     return Err(Fault::Protection);
                 }
                 let offset = (1 << shift) - 1;
-                return Ok((table & !offset | address & offset, entry));
+                return Ok((table & !offset | address & offset, entry, shift > 12));
             }
             shift -= 9;
         }

@@ -14,12 +14,13 @@ use std::time::Instant;
 
 use vm_memory::GuestMemory;
 
+use super::pmi::X2APIC_LVTPC;
 use crate::device::{Device, Source};
 use crate::guest::{Cpu, PmuAccess, Vcpu};
 use crate::trace::{Executor, Served, Server};
 
-/// The traps that are told apart, by their hash.
-const SITES: usize = 1024;
+/// The room for traps after which a burst has failed.
+const SITES: usize = 256;
 /// Starting a burst costs about as much as one exit, so it has to save this many.
 const LEAST_TRAPS: u64 = 2;
 /// A trap after which this many tries in a row have failed gets one try in 2, 4, and so on to 1024.
@@ -29,37 +30,61 @@ const MOST_FAILURES: u8 = FAILURES_FORGIVEN + 10;
 /// How the tries to go on from one trap have fared.
 #[derive(Clone, Copy, Default)]
 struct Site {
+    key: u64,
     failures: u8,
     /// The tries to leave out before the next one.
     skip: u16,
 }
 
+/// By a hash of their keys. A trap that is not here has not failed lately.
 struct Sites([Site; SITES]);
 
 impl Sites {
-    /// The index for a trap that is the `first` of its burst, or a later one. All of a kernel's
+    /// The key for a trap that is the `first` of its burst, or a later one. All of a kernel's
     /// accesses may share one `pc`, so the register and the device's state tell them apart.
-    fn index(pc: u64, trap: PmuAccess, device: &Device, first: bool) -> usize {
+    fn key(pc: u64, trap: PmuAccess, device: &Device, first: bool) -> u64 {
         let (register, kind) = match trap {
             PmuAccess::Rdmsr(index) => (index, 0),
             PmuAccess::Rdpmc(index) => (index, 1),
             PmuAccess::Wrmsr(index, value) => (index, 2 + u64::from(value == 0)),
         };
         let situation = 2 * u64::from(device.in_use()) + u64::from(first);
-        let key = pc << 36 | u64::from(register) << 4 | kind << 2 | situation;
-        (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize % SITES
+        pc << 36 | u64::from(register) << 4 | kind << 2 | situation
     }
 
-    fn is_worth_a_try(&mut self, index: usize) -> bool {
-        let skip = &mut self.0[index].skip;
-        std::mem::replace(skip, skip.saturating_sub(1)) == 0
+    fn place(&mut self, key: u64) -> &mut Site {
+        &mut self.0[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize % SITES]
     }
 
-    fn learn(&mut self, index: usize, paid: bool) {
-        let site = &mut self.0[index];
-        site.failures = u8::from(!paid) * (site.failures + 1).min(MOST_FAILURES);
-        site.skip = (1 << site.failures.saturating_sub(FAILURES_FORGIVEN)) - 1;
+    fn is_worth_a_try(&mut self, key: u64) -> bool {
+        let site = self.place(key);
+        let left = site.skip.saturating_sub(1);
+        site.key != key || std::mem::replace(&mut site.skip, left) == 0
     }
+
+    fn learn(&mut self, key: u64, paid: bool) {
+        let site = self.place(key);
+        if site.key == key || !paid {
+            let earlier = if site.key == key { site.failures } else { 0 };
+            let failures = u8::from(!paid) * (earlier + 1).min(MOST_FAILURES);
+            let skip = (1 << failures.saturating_sub(FAILURES_FORGIVEN)) - 1;
+            *site = Site {
+                key,
+                failures,
+                skip,
+            };
+        }
+    }
+}
+
+/// What a burst has done.
+pub(super) struct Outcome {
+    /// The state in which the vCPU has to go on.
+    pub(super) cpu: Cpu,
+    /// The accesses to the PMU that it has served.
+    pub(super) traps: u64,
+    /// What the guest has written to its x2APIC's entry for the PMI, which KVM has yet to get.
+    pub(super) lvtpc: Option<u64>,
 }
 
 /// One vCPU's bursts.
@@ -68,7 +93,7 @@ pub(super) struct Bursts {
     executor: Option<Box<Executor>>,
     sites: Box<Sites>,
     /// The site of the trap from which the next burst starts.
-    first: usize,
+    first: u64,
     tsc_khz: u32,
 }
 
@@ -84,18 +109,20 @@ impl Bursts {
 
     /// Whether to start a burst after `trap`, at which `cpu` has stopped.
     pub(super) fn starts_after(&mut self, trap: PmuAccess, cpu: &Cpu, device: &Device) -> bool {
-        self.first = Sites::index(cpu.rip, trap, device, true);
+        self.first = Sites::key(cpu.rip, trap, device, true);
         Executor::suits(cpu) && may_go_on(device) && self.sites.is_worth_a_try(self.first)
     }
 
-    /// Returns the state in which `vcpu` has to go on, and the traps that were served on the way.
+    /// Carries `vcpu` on from the state `cpu`.
     pub(super) fn run(
         &mut self,
         vcpu: &dyn Vcpu,
+        mut cpu: Cpu,
+        has_x2apic: bool,
         memory: &impl GuestMemory,
         device: &mut Device,
         source: &mut dyn Source,
-    ) -> (Cpu, u64) {
+    ) -> Outcome {
         let executor = (self.executor).get_or_insert_with(|| Box::new(Executor::new()));
         let mut burst = Burst {
             vcpu,
@@ -104,17 +131,20 @@ impl Bursts {
             sites: &mut self.sites,
             last: None,
             traps: 0,
+            has_x2apic,
+            lvtpc: None,
             tsc: None,
             tsc_khz: self.tsc_khz,
         };
-        let mut cpu = *vcpu.cpu();
         executor.run(&mut cpu, memory, &mut burst);
-        let Burst { last, traps, .. } = burst;
+        let Burst {
+            last, traps, lvtpc, ..
+        } = burst;
         if let Some(last) = last {
             self.sites.learn(last, false);
         }
         self.sites.learn(self.first, traps >= LEAST_TRAPS);
-        (cpu, traps)
+        Outcome { cpu, traps, lvtpc }
     }
 }
 
@@ -129,8 +159,10 @@ struct Burst<'a> {
     source: &'a mut dyn Source,
     sites: &'a mut Sites,
     /// The site of the last trap, if the burst has gone on from it.
-    last: Option<usize>,
+    last: Option<u64>,
     traps: u64,
+    has_x2apic: bool,
+    lvtpc: Option<u64>,
     /// A reading of the guest's time-stamp counter, and a moment just after it.
     tsc: Option<(u64, Instant)>,
     tsc_khz: u32,
@@ -138,6 +170,13 @@ struct Burst<'a> {
 
 impl Server for Burst<'_> {
     fn serve(&mut self, pc: u64, trap: PmuAccess) -> Served {
+        // Linux unmasks the PMI just before it starts the counters. Only the device raises that.
+        if let PmuAccess::Wrmsr(X2APIC_LVTPC, value @ ..=0xffff_ffff) = trap
+            && self.has_x2apic
+        {
+            self.lvtpc = Some(value);
+            return Served::GoOn(value);
+        }
         let (device, source) = (&mut *self.device, &mut *self.source);
         // The vCPU repeats an access that faults, and gets its exception then.
         let Some(Ok(value)) = device
@@ -150,7 +189,7 @@ impl Server for Burst<'_> {
         if let Some(last) = self.last.take() {
             self.sites.learn(last, true);
         }
-        let site = Sites::index(pc, trap, device, false);
+        let site = Sites::key(pc, trap, device, false);
         if !may_go_on(device) || !self.sites.is_worth_a_try(site) {
             return Served::Last(value);
         }

@@ -12,13 +12,14 @@ use crate::device::Pmi;
 const APIC_ID: u32 = 0x20;
 const APIC_LVTPC: u32 = 0x340;
 const X2APIC_MSRS: u32 = 0x800;
+pub(super) const X2APIC_LVTPC: u32 = X2APIC_MSRS + APIC_LVTPC / 16;
 const APIC_BASE_X2APIC: u64 = 1 << 10;
 const LVT_MASKED: u32 = 1 << 16;
 const LVT_MODE_FIXED: u32 = 0;
 const LVT_MODE_NMI: u32 = 4;
 const MSI_ADDRESS: u32 = 0xfee0_0000;
 
-fn has_x2apic(port: &mut dyn Port) -> bool {
+pub(super) fn has_x2apic(port: &mut dyn Port) -> bool {
     port.registers().sregs.apic_base & APIC_BASE_X2APIC != 0
 }
 
@@ -45,7 +46,7 @@ pub(super) fn deliver(pmi: Pmi, port: &mut dyn Port) -> io::Result<bool> {
     // An xAPIC can only be written whole, which would lose interrupts, so it stays unmasked.
     if mask && x2apic {
         let masked = (entry | LVT_MASKED).into();
-        port.apply(Change::Msr(X2APIC_MSRS + APIC_LVTPC / 16, masked))?;
+        port.apply(Change::Msr(X2APIC_LVTPC, masked))?;
     }
     match entry >> 8 & 7 {
         LVT_MODE_NMI => port.apply(Change::Nmi),

@@ -137,27 +137,64 @@ impl RunLoop {
     /// Carries the vCPU through the accesses that follow the one just served, where that pays.
     #[cfg(feature = "tracer")]
     fn burst(&mut self, port: &mut dyn Port, memory: &impl GuestMemory) -> Result<(), Error> {
+        use super::pmi::{X2APIC_LVTPC, has_x2apic};
         use super::view::{View, set_registers};
         use crate::guest::Vcpu;
+        use crate::trace::after_wrmsr;
 
         let core = &mut self.core;
-        let starts = core.served.take().is_some_and(|access| {
-            self.shared.config.bursts
-                && !self.stale
-                && !core.debug.is_watched()
-                && !port.is_elsewhere()
-                && (self.bursts).starts_after(access, View::new(port, memory).cpu(), &core.device)
-        });
-        if !starts {
+        let Some(access) = core.served.take() else {
+            return Ok(());
+        };
+        if !self.shared.config.bursts
+            || self.stale
+            || core.debug.is_watched()
+            || port.is_elsewhere()
+        {
             return Ok(());
         }
+        let mut cpu = *View::new(port, memory).cpu();
+        if !self.bursts.starts_after(access, &cpu, &core.device) {
+            return Ok(());
+        }
+        // KVM retires a WRMSR by moving RIP past it. Most bursts end after the very WRMSR that they
+        // began with, as kernels have one function for all. That saves a call to KVM.
+        let trap = cpu.rip;
+        let following = (self.unfinished && matches!(access, PmuAccess::Wrmsr(..)))
+            .then(|| after_wrmsr(&cpu, memory))
+            .flatten();
+        match following {
+            Some(rip) => cpu.rip = rip,
+            None => {
+                self.finish_first_access(port)?;
+                cpu = *View::new(port, memory).cpu();
+            }
+        }
+        let (core, x2apic) = (&mut self.core, has_x2apic(port));
+        let (view, source) = (View::new(port, memory), core.driver.source());
+        let burst = (self.bursts).run(&view, cpu, x2apic, memory, &mut core.device, source);
+        if following != Some(burst.cpu.rip) {
+            self.finish_first_access(port)?;
+        }
+        if let Some(value) = burst.lvtpc {
+            port.apply(Change::Msr(X2APIC_LVTPC, value))
+                .action("write the APIC's entry for the PMI")?;
+        }
+        set_registers(port.regs_mut(), burst.cpu.rip, &burst.cpu.registers);
+        self.core.after_burst(burst.traps, port, memory)?;
+        if self.unfinished {
+            port.regs_mut().rip = trap;
+        }
+        Ok(())
+    }
+
+    /// Retires the access that has started a burst, after which the vCPU is to run on.
+    #[cfg(feature = "tracer")]
+    fn finish_first_access(&mut self, port: &mut dyn Port) -> Result<(), Error> {
         self.request_registers(port, true);
         self.finish_access(port)?;
         self.doorbell.unbar();
-        let (core, view) = (&mut self.core, View::new(port, memory));
-        let (cpu, traps) = (self.bursts).run(&view, memory, &mut core.device, core.driver.source());
-        set_registers(port.regs_mut(), cpu.rip, &cpu.registers);
-        core.after_burst(traps, port, memory)
+        Ok(())
     }
 
     /// Has KVM retire an MSR access that we have answered, without entering the guest.

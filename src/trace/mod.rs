@@ -25,7 +25,7 @@ mod watch;
 pub(crate) use interpret::alu;
 #[cfg(any(test, fuzzing))]
 pub(crate) use interpret::fuzz;
-pub(crate) use interpret::{Executor, Served, Server};
+pub(crate) use interpret::{Executor, Served, Server, after_wrmsr};
 pub(crate) use predict::{decode, straight_line};
 pub(crate) use step::{Step, Touch};
 pub(crate) use tracer::{Plan, Resumed, Stuck, TRACE_TIMEOUT, Tracer};

@@ -7,12 +7,14 @@
 
 mod pacer;
 mod stopwatch;
+mod ticks;
 
 use std::io;
 use std::time::{Duration, Instant};
 
 pub(crate) use pacer::Pacer;
 use stopwatch::Stopwatch;
+use ticks::Ticks;
 
 use super::kicked::KickSource;
 use super::unmeasured::EventWarnings;
@@ -85,6 +87,7 @@ pub(crate) struct Clock {
     stale: bool,
     /// When the pacer is expected to fire.
     armed: Option<Instant>,
+    ticks: Ticks,
     /// The least to wait, which grows while kicks find that the guest has hardly run.
     patience: u64,
 }
@@ -113,6 +116,7 @@ impl Clock {
             deadline: None,
             stale: false,
             armed: None,
+            ticks: Ticks::default(),
             patience: 0,
         })
     }
@@ -190,7 +194,13 @@ impl Clock {
         // A cpu-clock event repeats, and must leave the thread time to stop it.
         let wait = wait.max(Duration::from_nanos(SHORTEST_WAIT) + 4 * self.stopwatch.trap_cost());
         let close = |armed: Instant| armed + slack >= now + wait && armed <= now + wait + slack;
-        if !self.armed.is_some_and(close) {
+        // With a frequency the guest stops its counters at each timer tick, which can set the pacer too.
+        let next_tick = self.ticks.note(now);
+        let can_wait = |armed| next_tick.is_some_and(|tick| (tick..now + wait).contains(&armed));
+        if !self
+            .armed
+            .is_some_and(|armed| close(armed) || can_wait(armed))
+        {
             self.pacer.set(Some(wait))?;
             self.armed = Some(now + wait);
         }

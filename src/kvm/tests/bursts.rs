@@ -5,7 +5,9 @@
 use kvm_bindings::{KVM_GUESTDBG_ENABLE, kvm_guest_debug};
 
 use super::*;
-use crate::spec::x86::RFLAGS_IF;
+use crate::kvm::fake::LVTPC;
+use crate::spec::x86::{RFLAGS_IF, RSP};
+use crate::testing::machine::KERNEL_DATA;
 
 const START: u64 = KERNEL_CODE + 0x100;
 const PERIOD_START: u64 = 0xffff_0000_0000;
@@ -113,4 +115,46 @@ fn a_lone_trap_is_seldom_followed_until_that_pays_again() {
     program(&mut vmm, &[TICK[0], TICK[1]]);
     assert!((0..1024).any(|_| served(&mut vmm) == 2));
     assert_eq!(served(&mut vmm), 2);
+}
+
+/// Puts the guest at a WRMSR that a loop makes for each of `writes`, as a kernel's one function does.
+fn share_wrmsr(vmm: &mut Vmm, writes: &[(u32, u64)]) {
+    // 1: wrmsr; pop rcx; pop rax; pop rdx; jmp 1b
+    vmm.guest
+        .poke(START, &[0x0f, 0x30, 0x59, 0x58, 0x5a, 0xeb, 0xf9]);
+    let operands =
+        |(index, value): &(u32, u64)| [u64::from(*index), value & 0xffff_ffff, value >> 32];
+    let stack = Vec::from_iter(writes.iter().flat_map(operands).flat_map(u64::to_le_bytes));
+    vmm.guest.poke(KERNEL_DATA + 0x100, &stack);
+    (vmm.guest.cpu.rip, vmm.guest.cpu.registers.general[RSP]) = (START, KERNEL_DATA + 0x100);
+}
+
+#[test]
+fn one_that_ends_after_its_first_wrmsr_leaves_that_for_kvm_to_retire() {
+    let mut vmm = vmm(true);
+    share_wrmsr(&mut vmm, &TICK);
+    vmm.msr(GLOBAL, Some(0)).unwrap();
+    let regs = vmm.port.real.regs;
+    assert_eq!((regs.rip, regs.rcx), (START, GLOBAL.into()));
+    assert_eq!(
+        (vmm.port.completions, vmm.pmu.core.stats().traps_in_bursts),
+        (0, 4)
+    );
+
+    // This one ends before the WRMSR, which is for an MSR of KVM's.
+    share_wrmsr(&mut vmm, &[TICK[0], (0x10, 0)]);
+    vmm.msr(GLOBAL, Some(0)).unwrap();
+    let regs = vmm.port.real.regs;
+    assert_eq!((regs.rip, regs.rcx, vmm.port.completions), (START, 0x10, 1));
+}
+
+#[test]
+fn only_a_valid_write_to_the_pmis_entry_in_an_x2apic_is_passed_on() {
+    for (apic_base, entry, passed) in [(0xc00, 0x404, 3), (0x800, 0x404, 1), (0xc00, 1 << 32, 1)] {
+        let mut vmm = vmm(true);
+        vmm.port.real.sregs.apic_base = apic_base;
+        program(&mut vmm, &[TICK[0], (LVTPC, entry), TICK[1]]);
+        assert_eq!(served(&mut vmm), passed);
+        assert_eq!(vmm.port.msrs[&LVTPC] == entry, passed == 3);
+    }
 }

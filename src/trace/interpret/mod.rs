@@ -33,7 +33,7 @@ use std::ops::Range;
 
 use self::ahead::Ahead;
 use self::cache::Cache;
-pub(crate) use self::commit::{Executor, Served, Server};
+pub(crate) use self::commit::{Executor, Served, Server, after_wrmsr};
 use self::execute::Execution;
 pub(crate) use self::known::Known;
 use self::op::Place;

@@ -42,7 +42,7 @@ pub(super) enum System {
 }
 
 /// The [`System`] instruction at the start of `code`, and its length.
-fn system(code: &[u8]) -> Option<(System, u8)> {
+pub(super) fn system(code: &[u8]) -> Option<(System, u8)> {
     Some(match code {
         [0xfa, ..] => (System::NoEffect, 1),
         [0x0f, 0xae, 0xe8, ..] => (System::NoEffect, 3),

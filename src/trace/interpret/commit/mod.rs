@@ -22,7 +22,7 @@ use self::ram::Ram;
 use super::execute::Execution;
 use super::known::Known;
 use super::op::Op;
-use crate::guest::{Cpu, PmuAccess};
+use crate::guest::{Cpu, Linear, Physical, PmuAccess};
 use crate::sample::Ring;
 use crate::spec::x86::{
     CR4_CET, CR4_LASS, CR4_PKS, RAX, RCX, RDX, RFLAGS_IF, RFLAGS_RF, RFLAGS_TF, RSP,
@@ -49,6 +49,16 @@ pub(crate) trait Server {
 
     /// The guest's time-stamp counter.
     fn tsc(&mut self) -> Option<u64>;
+}
+
+/// The address that follows the next instruction of `cpu`, if that is a WRMSR.
+pub(crate) fn after_wrmsr(cpu: &Cpu, memory: &dyn Physical) -> Option<u64> {
+    let mut code = [0; 3];
+    let len = Linear::new(memory, cpu.paging).fetch(cpu.rip, &mut code, Ring::Kernel);
+    match blocks::system(&code[..len])? {
+        (System::Wrmsr, len) => Some(cpu.rip.wrapping_add(len.into())),
+        _ => None,
+    }
 }
 
 /// Stands in for one vCPU, between two of its runs. Only [`Executor::new`] allocates.

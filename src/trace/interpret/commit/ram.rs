@@ -13,6 +13,8 @@ use crate::guest::{Access, Linear, PageFrame, Paging};
 use crate::spec::x86::{PAGE_SIZE, RAX, RCX, RDI, RFLAGS_DF, RSI};
 
 const TLB_ENTRIES: usize = 64;
+const LARGE_ENTRIES: usize = 16;
+const LARGE_PAGE: u64 = 512 * PAGE_SIZE;
 /// The most frames that a run writes to, and the most that it executes.
 const MOST_FRAMES: usize = 64;
 
@@ -26,6 +28,8 @@ pub(super) struct Ram<'a, M: GuestMemory> {
     paging: Paging,
     /// By kind of access.
     tlb: [[Option<Translation<'a, M>>; TLB_ENTRIES]; 3],
+    /// The same for large pages: the number of one, and the address of its frame.
+    large: [[Option<(u64, u64)>; LARGE_ENTRIES]; 3],
     written: FrameSet,
     executed: FrameSet,
 }
@@ -64,6 +68,7 @@ impl<'a, M: GuestMemory> Ram<'a, M> {
             memory,
             paging,
             tlb: [const { [const { None }; TLB_ENTRIES] }; 3],
+            large: [[None; LARGE_ENTRIES]; 3],
             written: FrameSet::EMPTY,
             executed: FrameSet::EMPTY,
         }
@@ -84,8 +89,7 @@ impl<'a, M: GuestMemory> Ram<'a, M> {
     #[cold]
     #[inline(never)]
     fn open(&mut self, page: u64, access: Access, slot: usize) -> Option<()> {
-        let linear = Linear::new(self.memory, self.paging);
-        let address = linear.translate_marked(page * PAGE_SIZE, access).ok()?;
+        let address = self.translate(page * PAGE_SIZE, access)?;
         // Code that this run has changed, or might, is left to the vCPU.
         match access {
             Access::Read => {}
@@ -95,6 +99,21 @@ impl<'a, M: GuestMemory> Ram<'a, M> {
         let frame = PageFrame::open(self.memory, address, access == Access::Write)?;
         self.tlb[access as usize][slot] = Some((page, frame));
         Some(())
+    }
+
+    /// Most of a kernel's code and data lie in a few large pages, each of which takes only one walk.
+    fn translate(&mut self, address: u64, access: Access) -> Option<u64> {
+        let (number, offset) = (address / LARGE_PAGE, address % LARGE_PAGE);
+        let known = &mut self.large[access as usize][number as usize % LARGE_ENTRIES];
+        if let Some((_, frame)) = known.filter(|(known, _)| *known == number) {
+            return Some(frame + offset);
+        }
+        let linear = Linear::new(self.memory, self.paging);
+        let (physical, is_large) = linear.translate_marked(address, access).ok()?;
+        if is_large {
+            *known = Some((number, physical - offset));
+        }
+        Some(physical)
     }
 
     /// The quadword of code at `address`, which is aligned.

@@ -9,7 +9,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use super::fuzz::Refuser;
 use super::*;
-use crate::guest::{Access, Physical, Vcpu};
+use crate::guest::{Access, Vcpu};
 use crate::spec::x86::{
     PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_USER, PTE_WRITABLE, RDI, RFLAGS_DF, RSI,
 };
