@@ -67,7 +67,7 @@ int main(int argc, char **argv)
 
     read_totals(totals[0]);
     double start = seconds();
-        double time;
+    double time;
     do {
         if (posix_spawnp(&child, argv[2], &quiet, NULL, argv + 2, environ) != 0 ||
             waitpid(child, &status, 0) != child || status != 0)
@@ -76,7 +76,7 @@ int main(int argc, char **argv)
         read_totals(totals[1]);
     } while (wanted && samples(totals[1]) - samples(totals[0]) < atol(wanted));
 
-printf("{\"label\":\"%s\",\"seconds\":%.6f,\"before\":%.*s,\"after\":%.*s}\n", argv[1], time,
+    printf("{\"label\":\"%s\",\"seconds\":%.6f,\"before\":%.*s,\"after\":%.*s}\n", argv[1], time,
            STATS_SIZE, totals[0], STATS_SIZE, totals[1]);
     return 0;
 }

@@ -5,9 +5,11 @@
 //! Usage: `cargo bench --workspace --bench cost [-- GROUP...]`
 
 mod counting;
+mod exits;
 mod files;
 mod guest;
 mod machine;
+mod slowdown;
 mod table;
 mod traps;
 
@@ -21,8 +23,8 @@ use vm_pmu_guest_tests::translator_footprint;
 const ROUNDS: usize = 5;
 
 /// The groups of rows.
-const GROUPS: [&str; 8] = [
-    "samples", "exact", "counting", "traps", "idle", "rates", "memory", "files",
+const GROUPS: [&str; 9] = [
+    "exits", "exact", "counting", "traps", "idle", "slowdown", "totals", "memory", "files",
 ];
 
 fn main() -> ExitCode {
@@ -49,9 +51,11 @@ fn main() -> ExitCode {
     let mut table = Table::default();
     let needs_traps = ["traps", "idle", "memory"].into_iter().any(wanted);
     let traps = needs_traps.then(traps::Results::fetch);
-    let clock = guest::Clock::plan(&wanted);
-    if wanted("samples") {
-        clock.samples(&mut table);
+    if wanted("exits") {
+        exits::report(&mut table);
+    }
+    if wanted("slowdown") {
+        slowdown::report(&mut table);
     }
     if wanted("exact") {
         guest::exact(&mut table);
@@ -71,10 +75,10 @@ fn main() -> ExitCode {
         files::report(&mut table);
     }
     if wanted("idle") {
-        clock.idle(&mut table);
+        guest::idle(&mut table);
     }
-    if wanted("rates") {
-        clock.rates(&mut table);
+    if wanted("totals") {
+        guest::totals(&mut table);
     }
     if let Some(traps) = &traps {
         traps.report(&mut table, &wanted);
