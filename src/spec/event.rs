@@ -12,6 +12,8 @@ pub(crate) enum BranchClass {
     Conditional,
     ConditionalTaken,
     ConditionalNotTaken,
+    /// Every near jump, call and return that has no condition.
+    Unconditional,
     /// Every near branch that is taken.
     Taken,
     Calls,
@@ -59,6 +61,7 @@ impl EventKind {
             Self::Branches(BranchClass::Conditional) => "conditional branches",
             Self::Branches(BranchClass::ConditionalTaken) => "taken conditional branches",
             Self::Branches(BranchClass::ConditionalNotTaken) => "branches not taken",
+            Self::Branches(BranchClass::Unconditional) => "unconditional branches",
             Self::Branches(BranchClass::Taken) => "taken branches",
             Self::Branches(BranchClass::Calls) => "calls",
             Self::Branches(BranchClass::Returns) => "returns",

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
-use crate::guest::{Access, Cpu, Paging, Physical, Vcpu};
+use crate::guest::{Access, Breakpoints, Cpu, Paging, Physical, Vcpu};
 use crate::sample::Ring;
 use crate::spec::x86::{
     CR0_WP, EFER_LMA, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_PRESENT, PTE_USER, PTE_WRITABLE,
@@ -19,6 +19,7 @@ pub(crate) struct FakeVcpu {
     pub(crate) msrs: HashMap<u32, u64>,
     pub(crate) xmm: [u128; 16],
     pub(crate) tsc: u64,
+    pub(crate) breakpoints: Breakpoints,
     last_frame: u64,
 }
 
@@ -40,6 +41,7 @@ impl FakeVcpu {
             msrs: HashMap::new(),
             xmm: [0; 16],
             tsc: 0,
+            breakpoints: Breakpoints::default(),
             last_frame: paging.cr3,
         }
     }
@@ -100,6 +102,10 @@ impl Vcpu for FakeVcpu {
 
     fn tsc(&self) -> Option<u64> {
         Some(self.tsc)
+    }
+
+    fn breakpoints(&self) -> Breakpoints {
+        self.breakpoints
     }
 
     fn is_traceable(&self) -> bool {

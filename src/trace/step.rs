@@ -62,6 +62,9 @@ impl Step {
             BranchClass::Conditional => kind == BranchKind::Conditional,
             BranchClass::ConditionalTaken => kind == BranchKind::Conditional && self.taken,
             BranchClass::ConditionalNotTaken => !self.taken,
+            BranchClass::Unconditional => {
+                !matches!(kind, BranchKind::Conditional | BranchKind::Far)
+            }
             BranchClass::Taken => self.taken && kind != BranchKind::Far,
             BranchClass::Calls => matches!(kind, BranchKind::DirectCall | BranchKind::IndirectCall),
             BranchClass::Returns => kind == BranchKind::Return,

@@ -255,6 +255,12 @@ impl Assembler {
         if i32::try_from(value).is_ok() {
             return self.emit([&[0x68], &low]);
         }
+        if self.style.watched {
+            self.borrow(RCX);
+            self.set(RCX, value);
+            // push rcx
+            return self.emit([&[0x51]]);
+        }
         // mov dword [rsp - 8], low; mov dword [rsp - 4], high; lea rsp, [rsp - 8]
         self.emit([
             &[0xc7, 0x44, 0x24, 0xf8],

@@ -18,7 +18,7 @@ const fn branches(class: BranchClass) -> EventKind {
 }
 
 /// The event of each total. A copy has no far branches.
-pub(super) const KINDS: [EventKind; 10] = [
+pub(super) const KINDS: [EventKind; 11] = [
     EventKind::Instructions,
     EventKind::Loads,
     EventKind::Stores,
@@ -29,6 +29,7 @@ pub(super) const KINDS: [EventKind; 10] = [
     branches(Taken),
     branches(Calls),
     branches(Returns),
+    branches(Unconditional),
 ];
 
 /// The total that counts `kind`.
@@ -79,6 +80,8 @@ pub(super) struct Style {
     pub(super) limited: Tallies,
     /// The branches that it logs.
     pub(super) branches: Option<BranchFilter>,
+    /// A watchpoint may stop it after any store, so each has to complete the program's instruction.
+    pub(super) watched: bool,
 }
 
 impl Style {
@@ -88,6 +91,7 @@ impl Style {
             tallies: Tallies(self.tallies.0 | other.tallies.0),
             limited: Tallies(self.limited.0 | other.limited.0),
             branches: self.branches.or(other.branches),
+            watched: self.watched || other.watched,
         }
     }
 }
@@ -104,6 +108,7 @@ impl Allowance {
             tallies: Tallies::INSTRUCTIONS,
             limited: Tallies::default(),
             branches: needs.branches.filter(|filter| filter.rings.user),
+            watched: false,
         };
         for (kind, to_overflow) in needs.counters.iter().flatten() {
             let Some(number) = number_of(*kind) else {

@@ -4,7 +4,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::layout::{self, BUDGETS, RESUME, linear};
+use super::layout::{self, BASE, BUDGETS, RESUME, linear};
 use super::marks::Reason;
 use super::memory::TranslatorMemory;
 use super::outcome::{Ending, Left, Needs, Start};
@@ -23,6 +23,8 @@ use crate::trace::Step;
 /// and `pwritev2`.
 const WRITES: [u64; 5] = [1, 18, 20, 296, 328];
 const STANDARD_ERROR: u64 = 2;
+/// The debug registers that the RDPMC trap and the end of a stay leave to the guest.
+const MOST_WATCHPOINTS: usize = 2;
 
 pub(crate) struct Translator {
     memory: TranslatorMemory,
@@ -85,10 +87,11 @@ impl Translator {
         let has_odd_depth = needs
             .branches
             .is_some_and(|filter| !filter.depth.is_power_of_two());
-        if program.bitness != 64 || traps || has_odd_depth || vcpu.breakpoints() != [None; 4] {
+        if program.bitness != 64 || traps || has_odd_depth {
             return None;
         }
-        let (allowance, style) = Allowance::of(needs)?;
+        let (allowance, mut style) = Allowance::of(needs)?;
+        style.watched = watchpoints(vcpu)? != 0;
         self.system_calls = self.system_calls.or_else(|| SystemCalls::of(vcpu));
         let system_calls =
             (self.system_calls).filter(|calls| calls.selectors(Ring::User) == program.selectors)?;
@@ -212,6 +215,19 @@ impl Translator {
             history,
         })
     }
+}
+
+/// The number of the guest's watchpoints, if they all fire in a copy as they would in the program.
+///
+/// A copy stores to the program's addresses. It also reads its code, and executes at other addresses.
+fn watchpoints(vcpu: &dyn Vcpu) -> Option<usize> {
+    let breakpoints = vcpu.breakpoints();
+    let mut set = breakpoints.iter().flatten();
+    let count = set.clone().count();
+    let fits = set.all(|set| {
+        set.watched(false).is_none() && set.watched(true).is_some_and(|bytes| bytes.end <= BASE)
+    });
+    (fits && count <= MOST_WATCHPOINTS).then_some(count)
 }
 
 fn guest<'a>(memory: &'a TranslatorMemory, vcpu: &'a dyn Vcpu, program: &Cpu) -> Guest<'a> {

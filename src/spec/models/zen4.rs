@@ -3,6 +3,7 @@
 //! AMD Zen 4.
 
 use super::{amd, zen2};
+use crate::spec::event::BranchClass::*;
 use crate::spec::event::Encoding;
 use crate::spec::event::EventKind::*;
 use crate::spec::generation::Generation;
@@ -20,4 +21,7 @@ pub(super) const PMU: Generation = Generation {
     ..zen2::PMU
 };
 
-const EVENTS: &[Encoding] = &[(0x120, 0x01, RefCycles)];
+const EVENTS: &[Encoding] = &[
+    (0x120, 0x01, RefCycles),
+    (0x1c9, 0x00, Branches(Unconditional)),
+];

@@ -5,6 +5,7 @@
 mod changes;
 mod kernel;
 mod privacy;
+mod watchpoints;
 
 use super::Start;
 use super::rig::{Origin, Rig};
