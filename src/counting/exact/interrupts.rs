@@ -5,6 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::counts::Totals;
+use crate::guest::Vcpu;
 
 /// How long the guest's interrupts wait for the next chance to come in.
 const PARK_INTERVAL: Duration = Duration::from_millis(2);
@@ -17,6 +18,10 @@ const NEAR_OVERFLOW: u64 = 256;
 /// this many brings a second. With a frequency, Linux takes the period from the events since its last
 /// tick. A rare tick would make that leap, and the few samples after it would outweigh all others.
 pub(super) const SECOND_CHANCE_EVERY: u32 = 4;
+/// The x2APIC's register of the pending interrupts 0xe0 to 0xff, and the half of it in which Linux has
+/// those that a processor sends.
+pub(super) const X2APIC_IRR_TOP: u32 = 0x827;
+const PROCESSOR_VECTORS: u64 = 0xffff_0000;
 
 /// A stop of the vCPU, and what has led to it.
 pub(super) struct Occasion {
@@ -36,6 +41,8 @@ pub(super) struct Interrupts {
     stops: u32,
     /// The crowded chances since the last second one.
     pub(super) first_chances: u32,
+    /// The guest has got a PMI, and has not been back in ring 3 since.
+    pub(super) in_handler: bool,
 }
 
 impl Interrupts {
@@ -44,6 +51,7 @@ impl Interrupts {
             opened: Instant::now(),
             stops: 0,
             first_chances: 0,
+            in_handler: false,
         }
     }
 
@@ -62,6 +70,17 @@ impl Interrupts {
             false => self.first_chances.saturating_add(at.is_crowded.into()),
         };
         at.in_ring_3 && (at.is_urgent || second_chance || overdue && !can_wait)
+    }
+
+    /// `vcpu` is about to return to ring 3.
+    ///
+    /// A PMI's handler may not send a signal, so Linux leaves that to an interrupt that it sends itself.
+    /// If that waited with the others, the program would run far past its overflow.
+    pub(super) fn returning(&mut self, vcpu: &dyn Vcpu) {
+        let is_pending = |requests| requests & PROCESSOR_VECTORS != 0;
+        if std::mem::take(&mut self.in_handler) && vcpu.msr(X2APIC_IRR_TOP).is_none_or(is_pending) {
+            self.first_chances = SECOND_CHANCE_EVERY;
+        }
     }
 
     /// Whether they come in after the program's next instruction.

@@ -206,6 +206,9 @@ impl Exact {
         vcpu: &dyn Vcpu,
         device: &mut Device,
     ) -> Result<(), Stuck> {
+        if self.interrupts.in_handler && !park && self.tracer.program(vcpu).is_some() {
+            self.interrupts.returning(vcpu);
+        }
         let parks_next = self.interrupts.come_in_next();
         // The VMM may look at a vCPU that it has stopped, so only a breakpoint leads into the copy.
         let may_copy = why == Stop::Breakpoint && !park && !parks_next;
@@ -279,6 +282,7 @@ impl Driver for Exact {
         let Some(served) = self.count((why, now), last, vcpu, device) else {
             return;
         };
+        self.interrupts.in_handler |= served && device.has_pmi();
         let is_limited = |counter| device.backlog(counter).skips_periods();
         let occasion = Occasion {
             now,

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::interrupts::SECOND_CHANCE_EVERY;
+use super::interrupts::{SECOND_CHANCE_EVERY, X2APIC_IRR_TOP};
 use super::*;
 use crate::device::Profile;
 use crate::sampling::RateLimiter;
@@ -158,6 +158,25 @@ fn the_timer_gets_its_turn_among_dense_samples() {
         (guest.tally(), guest.exact.interrupts.first_chances),
         ((1, 0), 0)
     );
+}
+
+#[test]
+fn an_interrupt_that_the_pmis_handler_has_sent_comes_in_after_one_instruction() {
+    // Linux's vectors for deferred work, and for the timer.
+    for (vector, stop) in [(0xf6, USER_CODE + 2), (0xec, END)] {
+        let mut guest = Guest::new(1);
+        guest.stop(Stop::Breakpoint, Duration::ZERO);
+        guest.go_to(USER_CODE + 2);
+        guest.vcpu.cpu.registers.rflags = 4;
+        guest.stop(Stop::Breakpoint, Duration::ZERO);
+        assert!(guest.device.take_pmi().is_some());
+
+        guest.vcpu.msrs.insert(X2APIC_IRR_TOP, 1 << (vector % 32));
+        guest.go_to(USER_CODE);
+        guest.stop(Stop::Breakpoint, Duration::ZERO);
+        assert_eq!(guest.watch.needed[0], Some(stop));
+        assert_eq!(guest.exact.interrupts.come_in_next(), stop != END);
+    }
 }
 
 #[cfg(feature = "translator")]
