@@ -18,6 +18,8 @@ const JUMP_DOWN: u64 = 1024;
 
 /// What is left on a counter that holds zero.
 const CLEARED: u64 = 1 << COUNTER_WIDTH;
+/// Linux gives an event that does not sample the longest period, which is above this for days.
+const ONLY_COUNTS: u64 = CLEARED / 4;
 
 /// The most records that one sample is written as.
 pub(super) const MOST_RECORDS: u64 = 1024;
@@ -29,6 +31,8 @@ pub(crate) struct Backlog {
     pub(crate) period: u64,
     /// Whether the guest wrote that period in answer to an overflow.
     pub(crate) reloaded: bool,
+    /// Whether an event that does not sample has had the counter since the last sample.
+    pub(crate) was_lent: bool,
     /// `None` for a new profile, whose every period is served until a stride is chosen.
     pub(crate) stride: Option<f64>,
     /// The most records that the last sample could have been written as.
@@ -49,6 +53,7 @@ impl Backlog {
         Self {
             period,
             reloaded: false,
+            was_lent: false,
             stride: None,
             capacity: 0,
             sampled: 0,
@@ -68,6 +73,7 @@ impl Backlog {
     /// The guest has set the counter to wrap after `left` events.
     pub(super) fn write(&mut self, left: u64) {
         let (former, overrun) = (self.period, self.overrun.take());
+        let was_lent = self.was_lent || (ONLY_COUNTS..CLEARED).contains(&left);
         match overrun {
             // Before it runs a task that may use RDPMC, such as perf itself, Linux clears the counters
             // of other tasks. Their profiles go on afterwards.
@@ -76,8 +82,9 @@ impl Backlog {
                 (self.period, self.reloaded) = (self.period_behind(left, overrun), true);
             }
             None if left < former / JUMP_DOWN => *self = Self::new(left),
-            None => self.period = former.max(left),
+            None => (self.period, self.reloaded) = (former.max(left), false),
         }
+        self.was_lent = was_lent;
         // `former` may have been only what a tick left of a period.
         if self.period / JUMP_UP >= former.max(self.sampled) {
             self.stride = None;
@@ -141,7 +148,7 @@ impl Backlog {
 
     /// Ends the backlog with a sample, `overrun` events after the wrap. Returns its periods.
     pub(super) fn settle(&mut self, overrun: u64) -> u64 {
-        self.sampled = self.period;
+        (self.sampled, self.was_lent) = (self.period, false);
         let events = std::mem::take(&mut self.events).saturating_add(self.fraction);
         if !self.skips_periods() {
             self.fraction = 0;

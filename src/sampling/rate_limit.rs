@@ -234,6 +234,9 @@ impl RateLimiter {
             *guest.device.backlog(counter),
             guest.device.describe(counter),
         );
+        // rr tries the shortest period and then counts with the same event, before it relies on each
+        // overflow.
+        self.profiles[counter.index()].limited &= !(self.exact && backlog.was_lent);
         if backlog.stride.is_none() || self.profiles[counter.index()].overflow != overflow {
             self.restart(counter, overflow, guest);
         }

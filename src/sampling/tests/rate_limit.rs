@@ -187,3 +187,38 @@ fn exact_counts_limit_only_a_period_that_has_collapsed() {
         assert_eq!(backlog.skips_periods(), limited, "{period}");
     }
 }
+
+/// Whether a fixed period is limited under the exact source, after `script`.
+fn is_limited_after(script: impl FnOnce(&mut Guest)) -> bool {
+    let mut guest = guest(true);
+    let limiter = RateLimiter::new(Duration::ZERO, Warnings::default()).only_frequencies();
+    guest.sampler = Sampler::new(None, limiter);
+    script(&mut guest);
+    profile(&mut guest, CYCLES | INT, 100_000);
+    let backlog = guest.device.backlog(CounterId::general(0).unwrap());
+    backlog.skips_periods()
+}
+
+#[test]
+fn exact_counts_lose_their_limit_once_the_counter_has_only_counted() {
+    assert!(is_limited_after(|guest| _ = profile(guest, CYCLES | INT, 2)));
+    assert!(!is_limited_after(|guest| {
+        profile(guest, CYCLES | INT, 2);
+        guest.start(CYCLES | INT, (1 << 47) - 1);
+    }));
+}
+
+#[test]
+fn single_overflows_of_the_shortest_period_are_no_frequency() {
+    assert!(!is_limited_after(|guest| {
+        for _ in 0..3 {
+            guest.start(CYCLES | INT, 2);
+            guest.run(2);
+            guest.now += HANDLER;
+            guest.stop(Stop::Kick);
+            assert!(guest.device.take_pmi().is_some());
+            guest.write(ACK, 1);
+            guest.write(COUNTER, WRAP - 2);
+        }
+    }));
+}
