@@ -8,9 +8,10 @@
 //! needs no exit (Agesen and others, "Software Techniques for Avoiding Hardware Virtualization
 //! Exits", USENIX ATC 2012).
 //!
-//! A burst ends when a counter starts, so no counter misses what the executor runs.
+//! A burst ends when a counter starts, so no counter misses what the executor runs. The executor is far
+//! slower than the processor, so a host with quick exits gets only the bursts whose traps lie close.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use vm_memory::GuestMemory;
 
@@ -22,7 +23,9 @@ use crate::trace::{Executor, Served, Server};
 /// The room for traps after which a burst has failed.
 const SITES: usize = 256;
 /// Starting a burst costs about as much as one exit, so it has to save this many.
-const LEAST_TRAPS: u64 = 2;
+const LEAST_TRAPS: u32 = 2;
+/// A shorter burst says little about the time of an instruction.
+const STEPS_TO_TIME: u32 = 256;
 /// A trap after which this many tries in a row have failed gets one try in 2, 4, and so on to 1024.
 const FAILURES_FORGIVEN: u8 = 3;
 const MOST_FAILURES: u8 = FAILURES_FORGIVEN + 10;
@@ -77,6 +80,27 @@ impl Sites {
     }
 }
 
+/// What the executor costs on this host, and what it saves.
+struct Costs {
+    /// A trap takes about twice as long as a bare exit, with its registers, service and cold caches.
+    trap: Duration,
+    /// The least time that an instruction has taken. Any more is a cold start's, or a busy host's.
+    step: Option<Duration>,
+}
+
+impl Costs {
+    /// Takes note of a burst, and returns whether it was quicker than its `traps` would have been.
+    fn has_paid(&mut self, elapsed: Duration, steps: u32, traps: u32) -> bool {
+        if steps >= STEPS_TO_TIME {
+            self.step = self.step.into_iter().chain([elapsed / steps]).min();
+        }
+        traps >= LEAST_TRAPS
+            && self
+                .step
+                .is_none_or(|step| step * steps <= self.trap * traps)
+    }
+}
+
 /// What a burst has done.
 pub(super) struct Outcome {
     /// The state in which the vCPU has to go on.
@@ -94,15 +118,21 @@ pub(super) struct Bursts {
     sites: Box<Sites>,
     /// The site of the trap from which the next burst starts.
     first: u64,
+    costs: Costs,
     tsc_khz: u32,
 }
 
 impl Bursts {
-    pub(super) fn new(tsc_khz: u32) -> Self {
+    /// `exit` is the time of an exit that does nothing.
+    pub(super) fn new(tsc_khz: u32, exit: Duration) -> Self {
         Self {
             executor: None,
             sites: Box::new(Sites([Site::default(); SITES])),
             first: 0,
+            costs: Costs {
+                trap: 2 * exit,
+                step: None,
+            },
             tsc_khz,
         }
     }
@@ -136,14 +166,16 @@ impl Bursts {
             tsc: None,
             tsc_khz: self.tsc_khz,
         };
-        executor.run(&mut cpu, memory, &mut burst);
+        let started = Instant::now();
+        let steps = executor.run(&mut cpu, memory, &mut burst);
         let Burst {
             last, traps, lvtpc, ..
         } = burst;
         if let Some(last) = last {
             self.sites.learn(last, false);
         }
-        self.sites.learn(self.first, traps >= LEAST_TRAPS);
+        let paid = (self.costs).has_paid(started.elapsed(), steps as u32, traps as u32);
+        self.sites.learn(self.first, paid);
         Outcome { cpu, traps, lvtpc }
     }
 }
@@ -205,5 +237,22 @@ impl Server for Burst<'_> {
         };
         let ticks = time.elapsed().as_nanos() * u128::from(self.tsc_khz) / 1_010_000;
         Some(reading.wrapping_add(ticks as u64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quick_exits_leave_only_dense_bursts() {
+        let micros = Duration::from_micros;
+        // Linux's timer tick, and its reading of a branch stack.
+        for (exit, tick_pays) in [(1, false), (10, true)] {
+            let costs = &mut Bursts::new(0, micros(exit)).costs;
+            assert_eq!(costs.has_paid(micros(33), 1100, 7), tick_pays);
+            assert_eq!(costs.has_paid(micros(5000), 1100, 7), tick_pays);
+            assert!(costs.has_paid(micros(90), 3000, 96));
+        }
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct RunLoop {
     shared: Arc<Shared>,
     pub(super) core: Core,
     #[cfg(feature = "tracer")]
-    bursts: super::burst::Bursts,
+    pub(super) bursts: super::burst::Bursts,
     doorbell: Arc<Doorbell>,
     tsc_khz: u32,
     /// The last exit, which `before_run` has yet to serve.
@@ -66,7 +66,7 @@ impl RunLoop {
         Self {
             core: Core::new(Arc::clone(&shared)),
             #[cfg(feature = "tracer")]
-            bursts: super::burst::Bursts::new(tsc_khz),
+            bursts: super::burst::Bursts::new(tsc_khz, shared.host.trap_cost),
             doorbell,
             tsc_khz,
             work: None,

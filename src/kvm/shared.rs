@@ -24,7 +24,7 @@ use crate::warnings::Warnings;
 pub(super) struct Shared {
     pub(super) config: Config,
     pub(super) profile: Profile,
-    host: Host,
+    pub(super) host: Host,
     pub(super) offer: Offer,
     record_source: RecordSource,
     pub(super) warnings: Warnings,

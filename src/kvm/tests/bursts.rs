@@ -2,6 +2,8 @@
 
 //! Which of the guest's accesses are served in the exit of an earlier one.
 
+mod timing;
+
 use kvm_bindings::{KVM_GUESTDBG_ENABLE, kvm_guest_debug};
 
 use super::*;
@@ -21,21 +23,20 @@ const TICK: [(u32, u64); 4] = [
 
 const WRITE_LEN: u64 = 17;
 
+/// The code that makes one write.
+fn write(&(index, value): &(u32, u64)) -> Vec<u8> {
+    let operands = [
+        (0xb9, index),
+        (0xb8, value as u32),
+        (0xba, (value >> 32) as u32),
+    ];
+    let moves = operands.map(|(opcode, operand)| [&[opcode][..], &operand.to_le_bytes()].concat());
+    [moves.concat(), vec![0x0f, 0x30]].concat()
+}
+
 /// Puts the guest where it makes these writes, and then halts.
 fn program(vmm: &mut Vmm, writes: &[(u32, u64)]) {
-    let mut code = Vec::new();
-    for (index, value) in writes {
-        for (opcode, operand) in [
-            (0xb9, *index),
-            (0xb8, *value as u32),
-            (0xba, (value >> 32) as u32),
-        ] {
-            code.push(opcode);
-            code.extend(operand.to_le_bytes());
-        }
-        code.extend([0x0f, 0x30]);
-    }
-    code.push(0xf4);
+    let code = Vec::from_iter(writes.iter().flat_map(write).chain([0xf4]));
     vmm.guest.poke(START, &code);
     vmm.guest.cpu.rip = START;
 }
