@@ -12,15 +12,19 @@ const SAMPLES: &[&str] = &["samples"];
 const BRANCHES: (&str, &str) = ("branches", "-e cycles:u -j any,u");
 const NAPS: u32 = 200;
 
-/// Adds the rounds of each case, which has a name and the options of its `perf record`.
+/// Adds the rounds of each case, which has a name and the options of its `perf record`. Context
+/// switches have their own row, so the programs run without.
 fn sampling(plan: Plan, model: &str, cases: &[(&str, &str)]) -> Plan {
     let (mut plan, period) = (
-        guest(plan, "clock").options(["--model", model]),
+        guest(plan, "clock")
+            .options(["--model", model])
+            .workloads(["unswitched"]),
         tsc_hz() / 100,
     );
     for round in 0..ROUNDS {
         for (name, options) in cases {
-            let profiler = format!("perf record -qBN -o /tmp/perf.data {options} -c {period} --");
+            let profiler =
+                format!("perf record -qBN -o /tmp/perf.data {options} -c {period} -- unswitched");
             plan = plan.case(format!("{name}-{round}"), measure_programs(&profiler, None));
         }
     }
