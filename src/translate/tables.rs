@@ -14,6 +14,10 @@ use crate::spec::x86::{PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_WRITABLE};
 
 const ENTRIES: usize = 512;
 const LEVEL_BITS: u32 = 9;
+/// A page that is read-only and dirty would be a shadow stack, so since 6.6 Linux notes in this spare bit
+/// that a debugger has written to code.
+pub(super) const PTE_SAVED_DIRTY: u64 = 1 << 58;
+const PTE_WRITTEN: u64 = PTE_WRITABLE | PTE_DIRTY | PTE_SAVED_DIRTY;
 
 /// The entries that one access of ring 3 has passed.
 pub(super) struct Walk {
@@ -39,7 +43,7 @@ impl Walk {
 
     /// Whether the page is read-only, and has not been written to through this address.
     pub(super) fn is_clean(&self) -> bool {
-        (self.entries.last()).is_some_and(|(_, entry)| entry & (PTE_WRITABLE | PTE_DIRTY) == 0)
+        (self.entries.last()).is_some_and(|(_, entry)| entry & PTE_WRITTEN == 0)
     }
 
     /// The first address that the last entry covers.
@@ -152,8 +156,7 @@ impl Tables {
                     let start = start + ((index as u64) << bits);
                     let change = Remapped {
                         addresses: start..start + (1 << bits),
-                        only_for_writes: difference & !(PTE_ACCESSED | PTE_WRITABLE | PTE_DIRTY)
-                            == 0,
+                        only_for_writes: difference & !(PTE_ACCESSED | PTE_WRITTEN) == 0,
                     };
                     gone.extend((!change.only_for_writes && *bits > 12).then_some((start, *bits)));
                     changes.push(change);

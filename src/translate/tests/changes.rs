@@ -8,6 +8,7 @@ use crate::spec::x86::{
     PAGE_SIZE, PTE_DIRTY, PTE_NO_EXECUTE, PTE_USER, PTE_WRITABLE, RDI, RFLAGS_TF,
 };
 use crate::translate::rig::DATA;
+use crate::translate::tables::PTE_SAVED_DIRTY;
 
 const HEADER: u64 = START - PAGE_SIZE;
 
@@ -47,10 +48,11 @@ fn a_new_frame_is_copied_anew() {
 
 #[test]
 fn code_that_is_not_a_files_may_change_at_any_time() {
-    let kinds: [fn(&mut Rig, u64); 4] = [
+    let kinds: [fn(&mut Rig, u64); 5] = [
         |rig, frame| rig.vcpu.map_to(START, frame, PTE_USER | PTE_WRITABLE),
         // A debugger has written to it.
         |rig, frame| rig.vcpu.map_to(START, frame, PTE_USER | PTE_DIRTY),
+        |rig, frame| rig.vcpu.map_to(START, frame, PTE_USER | PTE_SAVED_DIRTY),
         // Shared memory, with no file below it, and above a file's end.
         |rig, _| rig.vcpu.poke(HEADER, &[0]),
         |rig, _| rig.vcpu.poke(HEADER + 64 + 56 + 32, &[0; 8]),
