@@ -41,10 +41,13 @@ impl EventWarnings {
     /// `source` gives `event` no counts.
     pub(super) fn reads_zero(&self, event: Event, source: &str) {
         let cure = match event.kind {
-            EventKind::Instructions
-            | EventKind::Branches(_)
-            | EventKind::Loads
-            | EventKind::Stores => "Config::counters = exact would count it",
+            EventKind::Branches(_) => {
+                "Config::counters = exact would count it in user space; for branch stacks, use \
+                 perf record -e cycles:u -b, or for the kernel's, perf record -e cycles:k -b"
+            }
+            EventKind::Instructions | EventKind::Loads | EventKind::Stores => {
+                "Config::counters = exact would count it"
+            }
             _ => "only Config::counters = hardware can, on a host with a PMU",
         };
         let does = format_args!(

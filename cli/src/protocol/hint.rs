@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Explains a refusal that the guest's perf reports, but that never reaches the PMU.
+//! Explains a refusal that a tool in the guest reports, but that never reaches the PMU.
 
-/// What perf prints, and the answer.
-const HINTS: [(&[&str], &str); 3] = [
+const RR_NEEDS: &str = "rr takes a processor that it knows and exact counts: use --model icx \
+    --counters exact";
+
+/// What perf or rr prints, and the answer.
+const HINTS: [(&[&str], &str); 5] = [
     (
         // Linux has found no load-latency register.
         &["mem-loads", "No such device or address"],
@@ -20,6 +23,8 @@ const HINTS: [(&[&str], &str); 3] = [
         "event names depend on --model: spr has near_taken and mem_inst_retired; without a PMU on the \
         host, events of branches, loads and stores also take --counters exact",
     ),
+    (&["compute_cpu_microarch", "CPU type"], RR_NEEDS),
+    (&["branch events, expected at least"], RR_NEEDS),
 ];
 /// More than the signs of one refusal are ever apart.
 const WINDOW: usize = 512;

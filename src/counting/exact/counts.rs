@@ -71,7 +71,8 @@ impl Counts {
             self.warnings.once(
                 event,
                 "reads 0 for the kernel (:k), as the exact source counts only user space; \
-                 Config::counters = hardware would count it, on a host with a PMU",
+                 Config::counters = hardware would count it, on a host with a PMU; for a profile of \
+                 the kernel, use Config::counters = clock and perf record -e cycles:k -b",
             );
         } else if program.rings.kernel {
             self.warnings.once(
