@@ -9,9 +9,9 @@ set -eu -o pipefail
 cd "$(dirname "$0")"
 
 # `vm-pmu` fetches the guest's kernel, perf, BusyBox and QEMU by itself.
-packages=(binutils bolt-19 busybox-static gcc gdb gpg gpg-agent gpgv jq libc6-dev make procps python3
-    python3-venv shellcheck valgrind xz-utils)
-[[ ${1:-} != --long ]] || packages+=(debootstrap nodejs)
+packages=(binutils busybox-static clang-19 gcc gdb gpg gpg-agent gpgv jq libc6-dev libpapi-dev llvm-19 make
+    papi-tools procps python3 python3-venv rr shellcheck valgrind xz-utils)
+[[ ${1:-} != --long ]] || packages+=(bolt-19 debootstrap libclang-rt-19-dev nodejs)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     as_root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")

@@ -3,7 +3,6 @@
 //! Tests that boot guests. They share one binary, so that they link once and share the limit on
 //! parallel guests.
 
-mod bolt;
 mod branches;
 mod checks;
 mod ci;
@@ -31,5 +30,6 @@ mod replay;
 mod selftest;
 mod system_wide;
 mod terminal;
+mod tools;
 mod translator;
 mod undisturbed;

@@ -4,7 +4,8 @@
 
 use vm_pmu_guest_tests::{Plan, Suite};
 
-use crate::{bolt, branches, counts, precise, translator};
+use crate::tools::own_events;
+use crate::{branches, counts, precise, translator};
 
 /// `perf record` without the build IDs and BPF records, which take seconds under emulation.
 pub const RECORD: &str = "perf record -B -N --no-bpf-event";
@@ -37,6 +38,7 @@ pub static SPR_EXACT: Suite = Suite::new("spr-exact", |plan| {
         counts::at_a_frequency,
         branches::filters,
         branches::call_stacks,
+        own_events::exactly,
     ];
     guest(plan, "spr", "exact", &topics)
 });
@@ -64,12 +66,21 @@ pub static SRF_EXACT: Suite = Suite::new("srf-exact", |plan| {
         plan,
         "srf",
         "exact",
-        &[branches::counters, precise::memory_exactly],
+        &[
+            branches::counters,
+            precise::memory_exactly,
+            own_events::exactly,
+        ],
     )
 });
 
 pub static ZEN4_EXACT: Suite = Suite::new("zen4-exact", |plan| {
-    let topics = [counts::on_amd, counts::at_a_frequency, branches::on_amd];
+    let topics = [
+        counts::on_amd,
+        counts::at_a_frequency,
+        branches::on_amd,
+        own_events::exactly,
+    ];
     guest(plan, "zen4", "exact", &topics)
 });
 
@@ -89,7 +100,7 @@ pub static SPR_CLOCK: Suite = Suite::new("spr-clock", |plan| {
         precise::sharing,
         branches::kernel,
         branches::ratio,
-        bolt::profile,
+        own_events::by_the_clock,
     ];
     guest(plan, "spr", "clock", &topics)
 });
