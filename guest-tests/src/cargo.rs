@@ -10,22 +10,32 @@ use serde_json::Value;
 use crate::command::stdout_of;
 use crate::repository;
 
+const TARGET: Option<&str> = match cfg!(target_env = "musl") {
+    true => Some("--target=x86_64-unknown-linux-musl"),
+    false => None,
+};
+
 /// Builds a `--bin` or an `--example` with the tests' own profile and C library.
 pub fn build(kind: &str, name: &str) -> PathBuf {
-    let target = cfg!(target_env = "musl").then_some("--target=x86_64-unknown-linux-musl");
-    build_for(target, kind, name)
+    build_for(TARGET, ["build", kind, name], name)
+}
+
+/// The same for the program that holds the library's own tests.
+pub fn build_library_tests() -> PathBuf {
+    build_for(TARGET, ["test", "--lib", "--no-run"], "vm_pmu")
 }
 
 /// Builds for the machine's default target, whose programs are linked dynamically.
 pub(crate) fn build_dynamic(kind: &str, name: &str) -> PathBuf {
-    build_for(None, kind, name)
+    build_for(None, ["build", kind, name], name)
 }
 
-fn build_for(target: Option<&str>, kind: &str, name: &str) -> PathBuf {
+fn build_for(target: Option<&str>, command: [&str; 3], name: &str) -> PathBuf {
     let messages = stdout_of(
         Command::new(env!("CARGO"))
             .current_dir(repository())
-            .args(["build", "--workspace", kind, name])
+            .args(command)
+            .arg("--workspace")
             .args(target)
             .args((!cfg!(debug_assertions)).then_some("--release"))
             .arg("--message-format=json-render-diagnostics"),
@@ -33,6 +43,7 @@ fn build_for(target: Option<&str>, kind: &str, name: &str) -> PathBuf {
     messages
         .lines()
         .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .filter(|message| message["target"]["name"] == name)
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .expect("cargo built no executable")
 }

@@ -36,7 +36,7 @@ mod workload;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-pub use cargo::build;
+pub use cargo::{build, build_library_tests};
 pub use command::{Output, Run, shell, stdout_of, vm_pmu_path};
 pub use execution::{Counts, Step, execution};
 pub use footprint::translator_footprint;

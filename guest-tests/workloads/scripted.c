@@ -2,8 +2,7 @@
 //
 // Gives orders to the scripted host.
 //
-// scripted order N         0: behave. 1: another user takes every counter. 2: a VM with the
-//                          mediated vPMU starts. 3: no descriptor is left.
+// scripted order N         0: behave. 1: a VM with the mediated vPMU starts. 2: no descriptor is left.
 // scripted work MIX UNITS  Does units of 255,000,000 slots, and sleeps after each. Out of 255, mix 0
 //                          has 102 retiring, 17 bad speculation, 51 front end and 85 back end, and
 //                          on the second level 34, 11, 40 and 68. Mix 1 has 17, 136, 85 and 17.

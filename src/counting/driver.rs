@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::device::{Device, Program, Source};
 use crate::guest::{Context, Detour, Vcpu};
-use crate::sample::CounterId;
+use crate::sample::{CounterId, Ring};
 use crate::sampling::Stop;
 use crate::stats::Stats;
 use crate::trace::Watch;
@@ -25,6 +25,9 @@ pub(crate) trait Driver: Send {
     fn exited(&mut self, _now: Instant) {}
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device);
+
+    /// The device has completed an RDPMC, which the processor has therefore not retired.
+    fn emulated_rdpmc(&mut self, _ring: Ring) {}
 
     /// The driver is about to be replaced, without a last look at the vCPU.
     fn suspend(&mut self, _device: &mut Device) {}

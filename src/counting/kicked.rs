@@ -8,11 +8,19 @@ use std::time::{Duration, Instant};
 use super::driver::Driver;
 use crate::device::{Device, Source};
 use crate::guest::{Cpu, Vcpu};
-use crate::sample::Ring;
+use crate::sample::{CounterId, CounterSet, Ring};
 use crate::sampling::{Provider, Sampler, Stop, Stopped, Traced};
 use crate::spec::x86::RCX;
 use crate::stats::Stats;
 use crate::trace::Watch;
+
+/// An instruction that the device has completed for the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Emulated {
+    /// RDMSR or WRMSR.
+    Msr,
+    Rdpmc(Ring),
+}
 
 /// A source that kicks the vCPU when a counter overflows.
 pub(crate) trait KickSource: Source + Send {
@@ -29,6 +37,15 @@ pub(crate) trait KickSource: Source + Send {
     fn kicked_in_trap(&mut self) -> bool {
         self.kicked(Ring::Kernel)
     }
+
+    /// The counters that may be sampled at such a moment, as their event has just happened. Time
+    /// passes at every instruction.
+    fn at_their_events(&mut self) -> CounterSet {
+        CounterId::all().collect()
+    }
+
+    /// The guest has executed `instruction`, but not on the processor.
+    fn emulated(&mut self, _instruction: Emulated) {}
 
     /// Asks for no kick during the next `wait`. An overflow that is still unserved after that has
     /// to kick again.
@@ -62,7 +79,8 @@ impl<S: KickSource> KickDriver<S> {
 
     /// Whether a stop is a kick at which a sample may start.
     fn is_fair(&mut self, why: Stop, cpu: &Cpu) -> bool {
-        const WRMSR_LEN: u64 = 2;
+        /// With the prefix that Linux 7 pads it with.
+        const WRMSR_LEN: u64 = 3;
         let (pc, ecx) = (cpu.pc(), cpu.registers.general[RCX]);
         if why == Stop::Msr {
             self.trap = (pc, ecx);
@@ -91,7 +109,13 @@ impl<S: KickSource> Driver for KickDriver<S> {
     }
 
     fn stopped(&mut self, why: Stop, now: Instant, vcpu: &dyn Vcpu, device: &mut Device) {
-        let fair = self.is_fair(why, vcpu.cpu());
+        if why == Stop::Msr {
+            self.source.emulated(Emulated::Msr);
+        }
+        let fair = match self.is_fair(why, vcpu.cpu()) {
+            true => self.source.at_their_events(),
+            false => CounterSet::default(),
+        };
         let source = &mut self.source;
         let guest = &mut Stopped {
             why,
@@ -103,6 +127,10 @@ impl<S: KickSource> Driver for KickDriver<S> {
         if let Some(wait) = self.sampler.stopped(fair, guest, &mut self.tracer) {
             self.source.defer(wait);
         }
+    }
+
+    fn emulated_rdpmc(&mut self, ring: Ring) {
+        self.source.emulated(Emulated::Rdpmc(ring));
     }
 
     fn suspend(&mut self, device: &mut Device) {

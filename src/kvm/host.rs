@@ -2,7 +2,6 @@
 
 //! What a host can back.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +11,13 @@ use kvm_ioctls::Kvm;
 use super::config::{Config, Counters};
 use super::cpuid::leaves_of;
 use super::error::Error;
+use super::laps::Laps;
 use super::records::{Findings, RecordSource};
 use super::trial::Trial;
 use crate::counting::clock::{self, Pacer};
 #[cfg(feature = "tracer")]
 use crate::counting::exact;
-use crate::counting::hardware::{HostPmu, LAP, Unusable};
+use crate::counting::hardware::{HostPmu, Unusable};
 use crate::device::{Backing, Feature, Features, Profile, identity_of};
 use crate::spec::identity::Identity;
 use crate::spec::intel::MSR_PEBS_LD_LAT;
@@ -59,7 +59,7 @@ impl Host {
     pub fn probe(kvm: &Kvm) -> Result<Self, Error> {
         let mut trial = Trial::new(kvm)?;
         trial.check_rdpmc()?;
-        let pmu = probe_pmu(kvm).map(Arc::new);
+        let pmu = HostPmu::probe(&mut Laps::new(kvm)).map(Arc::new);
         Ok(Self {
             trap_cost: trial.time_msr_trap()?,
             clock_event: Pacer::open_event(0).map(drop).map_err(|e| e.to_string()),
@@ -253,16 +253,6 @@ fn not_built() -> Features {
         .into_iter()
         .filter(|_| cfg!(not(feature = "tracer")))
         .collect()
-}
-
-fn probe_pmu(kvm: &Kvm) -> Result<HostPmu, Unusable> {
-    // A host without a PMU is spared the second VM.
-    let mut guest = None;
-    let mut lap = || match &mut guest {
-        Some(trial) => Trial::lap(trial),
-        None => guest.insert(Trial::looping(kvm, LAP)?).lap(),
-    };
-    HostPmu::probe(&mut || lap().map_err(io::Error::other))
 }
 
 fn why_unbacked(counters: Counters, feature: Feature) -> &'static str {

@@ -11,6 +11,7 @@ mod cpuid;
 mod debug;
 mod detour;
 mod doorbell;
+mod entries;
 mod error;
 #[cfg(any(test, fuzzing))]
 mod fake;
@@ -18,6 +19,7 @@ mod fake;
 pub(crate) mod fuzz;
 mod host;
 mod ioctl;
+mod laps;
 mod pmi;
 mod port;
 mod rdpmc;

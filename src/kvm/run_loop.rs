@@ -13,6 +13,7 @@ use vm_memory::GuestMemory;
 use super::config::Counters;
 use super::debug::INJECTIONS;
 use super::doorbell::Doorbell;
+use super::entries::Entries;
 use super::error::{Action, Error};
 use super::port::{Change, Port, REGS, SREGS};
 use super::service::{Core, Work};
@@ -46,6 +47,8 @@ pub(super) struct RunLoop {
     pub(super) bursts: super::burst::Bursts,
     doorbell: Arc<Doorbell>,
     tsc_khz: u32,
+    /// Only where the source needs them.
+    pub(super) entries: Option<Entries>,
     /// The last exit, which `before_run` has yet to serve.
     work: Option<Work>,
     /// The bits of `kvm_valid_regs` that are set only for us.
@@ -69,6 +72,7 @@ impl RunLoop {
             bursts: super::burst::Bursts::new(tsc_khz, shared.host.trap_cost),
             doorbell,
             tsc_khz,
+            entries: None,
             work: None,
             requested: 0,
             synced: false,
@@ -81,7 +85,9 @@ impl RunLoop {
 
     pub(super) fn bind_thread(&mut self) -> Result<(), Error> {
         let kick = Kick::of_this_thread(self.shared.config.kick_signal);
-        let driver = self.shared.driver(kick, self.tsc_khz)?;
+        let driver = self
+            .shared
+            .driver(kick, self.tsc_khz, self.entries.clone())?;
         if !std::mem::replace(&mut self.stale, true) {
             self.core.driver.suspend(&mut self.core.device);
         }

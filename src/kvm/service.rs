@@ -386,6 +386,8 @@ impl Core {
             return false;
         };
         self.served = Some(access);
+        self.driver
+            .emulated_rdpmc(Ring::of_selector(rdpmc.frame.cs));
         rdpmc.complete(port, value);
         self.trap.arm();
         let rflags = &mut port.regs_mut().rflags;

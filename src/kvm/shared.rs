@@ -6,6 +6,7 @@ use kvm_bindings::CpuId;
 
 use super::apicv::Apicv;
 use super::config::{Config, Counters};
+use super::entries::Entries;
 use super::error::{Action, Error};
 use super::host::{Host, Offer};
 use super::records::RecordSource;
@@ -50,8 +51,19 @@ impl Shared {
             && self.profile.features().contains(Feature::Precise)
     }
 
+    /// Whether the source has to know how often the processor enters each vCPU.
+    pub(super) fn needs_entries(&self) -> bool {
+        self.offer.counters == Counters::Hardware
+            && self.host.pmu().is_ok_and(|pmu| pmu.needs_entries())
+    }
+
     /// Opens the source for the thread that `kick` names.
-    pub(super) fn driver(&self, kick: Kick, tsc_khz: u32) -> Result<Box<dyn Driver>, Error> {
+    pub(super) fn driver(
+        &self,
+        kick: Kick,
+        tsc_khz: u32,
+        entries: Option<Entries>,
+    ) -> Result<Box<dyn Driver>, Error> {
         let look_ahead = self.config.look_ahead;
         let (identity, log) = (self.profile.identity(), || self.warnings.clone());
         let records = self.record_source.provider(kick, log());
@@ -62,8 +74,9 @@ impl Shared {
                 let (pmu, events) = (self.host.pmu()?.clone(), self.config.events.clone());
                 let source = <Hardware>::new(kick, pmu, identity, events, warnings);
                 let source = source.action("start the hardware source")?;
+                let count = |entries: Entries| Box::new(move || entries.count()) as _;
                 Box::new(KickDriver::new(
-                    source,
+                    source.with_entries(entries.map(count)),
                     Sampler::new(records, limiter),
                     look_ahead,
                 ))

@@ -13,13 +13,14 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use super::cpuid::{cpuid_of, leaves_of};
 use super::debug::stopping_at;
+use super::entries::Entries;
 use super::error::{Action, Error};
 use super::setup::{disable_kvm_pmu, filter_msrs};
 use crate::device::{Backing, Features, Profile};
 use crate::sample::CounterId;
 use crate::spec::intel::RDPMC_FIXED;
 use crate::spec::models::Model;
-use crate::spec::x86::{PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
+use crate::spec::x86::{CR4_PCE, PTE_LARGE, PTE_PRESENT, PTE_USER, PTE_WRITABLE, VECTOR_GP};
 
 const MEMORY: usize = 0x1_0000;
 const PML4: u64 = 0x1000;
@@ -30,7 +31,11 @@ const IDT: u64 = 0x5000;
 const STACK: u64 = 0x7000;
 const GP_HANDLER: u64 = 0x8000;
 pub(super) const CODE: u64 = 0x9000;
+pub(super) const DATA: u64 = 0xa000;
+/// A new vCPU's task state is at address zero, and holds ring 0's stack pointer here.
+const TSS_RSP0: u64 = 4;
 
+const RDPMC: [u8; 2] = [0x0f, 0x33];
 const CODE_SELECTOR: u16 = 8;
 const GLOBAL_STATUS: u32 = 0x38e;
 
@@ -100,6 +105,7 @@ impl Trial {
         let link = PTE_PRESENT | PTE_WRITABLE | PTE_USER;
         let interrupt_gate = 0x8e << 40 | u64::from(CODE_SELECTOR) << 16 | GP_HANDLER;
         for (address, word) in [
+            (TSS_RSP0, STACK),
             (PML4, PDPT | link),
             (PDPT, PD | link),
             (PD, link | PTE_LARGE),
@@ -154,40 +160,61 @@ impl Trial {
         }
     }
 
-    /// A vCPU that stands in ring 3, before a loop of `turns` turns. See [`lap`](Self::lap).
-    pub(super) fn looping(kvm: &Kvm, turns: u32) -> Result<Self, Error> {
-        // 1: mov %edx, %ecx; 2: dec %ecx; jnz 2b; out %al, $0x80; jmp 1b
-        let code = [0x89, 0xd1, 0xff, 0xc9, 0x75, 0xfc, 0xe6, 0x80, 0xeb, 0xf6];
-        let regs = kvm_regs {
-            rdx: turns.into(),
-            ..kvm_regs::default()
-        };
-        Self::in_ring_3(kvm, &code, regs)
+    /// KVM's count of the entries to this vCPU, if it has one.
+    pub(super) fn entries(&self) -> Option<Entries> {
+        Entries::open(&self.vcpu).ok()
     }
 
-    /// A vCPU that stands in ring 3, at the start of `code`.
-    pub(super) fn in_ring_3(kvm: &Kvm, code: &[u8], mut regs: kvm_regs) -> Result<Self, Error> {
-        let trial = Self::new(kvm)?;
-        trial.write(CODE, code)?;
-        let vcpu = &trial.vcpu;
+    /// Puts the vCPU in ring 3, at the start of `code`.
+    pub(super) fn start_in_ring_3(&self, code: &[u8], regs: kvm_regs) -> Result<(), Error> {
+        self.write(CODE, code)?;
+        self.vcpu
+            .set_guest_debug(&stopping_at(GP_HANDLER))
+            .action("set a breakpoint")?;
+        self.enter_ring_3(kvm_regs { rip: CODE, ..regs })
+    }
+
+    fn enter_ring_3(&self, regs: kvm_regs) -> Result<(), Error> {
+        let vcpu = &self.vcpu;
         let mut sregs = vcpu.get_sregs().action("read the probe's registers")?;
+        sregs.ss = kvm_segment {
+            selector: 2 * CODE_SELECTOR,
+            ..sregs.ds
+        };
         for segment in [&mut sregs.cs, &mut sregs.ss] {
             (segment.selector, segment.dpl) = (segment.selector | 3, 3);
         }
+        sregs.cr4 |= CR4_PCE;
         // Ring 3 may use I/O ports.
-        (regs.rip, regs.rflags) = (CODE, 0x3002);
-        let set = vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs));
-        set.action("set the probe's registers")?;
-        Ok(trial)
+        let rflags = 0x3002;
+        (vcpu.set_sregs(&sregs))
+            .and_then(|()| vcpu.set_regs(&kvm_regs { rflags, ..regs }))
+            .action("set the probe's registers")
     }
 
-    /// Runs a vCPU in ring 3 up to its next OUT.
+    /// Runs a vCPU in ring 3 up to its next OUT. It skips each RDPMC, by the device's own trap.
     pub(super) fn lap(&mut self) -> Result<(), Error> {
-        let ended = self.run(|exit| matches!(exit, VcpuExit::IoOut(..)))?;
-        ended.then_some(()).ok_or(Error::Unsupported {
+        let astray = || Error::Unsupported {
             problem: "the probe's guest did not reach the end of its loop",
             cure: "use a stock host kernel",
-        })
+        };
+        let is_trap = |exit: VcpuExit| match exit {
+            VcpuExit::IoOut(..) => Ok(false),
+            VcpuExit::Debug(_) => Ok(true),
+            _ => Err(astray()),
+        };
+        while self.run(is_trap)?? {
+            let regs = self.vcpu.get_regs().action("read the probe's registers")?;
+            // The error code, RIP, CS, the flags and RSP.
+            let frame = self.memory.read_obj::<[u64; 5]>(GuestAddress(regs.rsp));
+            let [_, rip, _, _, rsp] = frame.map_err(|_| astray())?;
+            if self.memory.read_obj(GuestAddress(rip)).ok() != Some(RDPMC) {
+                return Err(astray());
+            }
+            let rip = rip + RDPMC.len() as u64;
+            self.enter_ring_3(kvm_regs { rip, rsp, ..regs })?;
+        }
+        Ok(())
     }
 
     /// Checks that RDPMC can be caught, for a general counter and for a fixed one.

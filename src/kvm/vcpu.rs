@@ -10,6 +10,7 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use vm_memory::GuestAddressSpace;
 
 use super::doorbell::Doorbell;
+use super::entries::Entries;
 use super::error::{Action, Error};
 use super::ioctl::Ioctls;
 use super::run_loop::{Claim, RunLoop};
@@ -44,11 +45,13 @@ impl<M: GuestAddressSpace> VcpuPmu<M> {
     ) -> Result<Self, Error> {
         let doorbell = Doorbell::new(vcpu).action("map the vCPU's run structure")?;
         let tsc_khz = vcpu.get_tsc_khz().action("read the TSC's frequency")?;
-        let run_loop = Exclusive(Mutex::new(RunLoop::new(shared, doorbell, tsc_khz)));
+        let entries = shared.needs_entries().then(|| Entries::open(vcpu));
+        let mut run_loop = RunLoop::new(shared, doorbell, tsc_khz);
+        run_loop.entries = entries.transpose().action("open the vCPU's statistics")?;
         Ok(Self {
             memory,
             vm,
-            run_loop,
+            run_loop: Exclusive(Mutex::new(run_loop)),
         })
     }
 

@@ -53,20 +53,20 @@ impl Sampler {
         }
     }
 
-    /// Call it at every stop. A sample may start only at a kick that is `fair`: one whose moment the
-    /// count alone has chosen.
+    /// Call it at every stop. A sample may start only for the counters to which the stop is `fair`:
+    /// a kick whose moment their count alone has chosen.
     ///
     /// Returns how long the source is to wait before its next kick, if it is. Zero says that the
     /// vCPU was in the wrong place for a sample.
     pub(crate) fn stopped(
         &mut self,
-        fair: bool,
+        fair: CounterSet,
         guest: &mut Stopped,
         tracer: &mut dyn Provider,
     ) -> Option<Duration> {
         let handled = self.limiter.stopped(guest);
         let started = match self.state {
-            State::Idle => fair && self.start(guest, tracer),
+            State::Idle => !fair.is_empty() && self.start(fair, guest, tracer),
             State::AwaitingRecord(job) => {
                 self.ask_records(job, guest, tracer);
                 true
@@ -117,15 +117,16 @@ impl Sampler {
         stats.unwrap_or_default()
     }
 
-    /// Starts on a counter that counts the vCPU's ring. Returns whether any counter was due.
-    fn start(&mut self, guest: &mut Stopped, tracer: &mut dyn Provider) -> bool {
+    /// Starts on a `fair` counter that counts the vCPU's ring. Returns whether any counter was due.
+    fn start(&mut self, fair: CounterSet, guest: &mut Stopped, tracer: &mut dyn Provider) -> bool {
         guest.device.sync(guest.source);
         let (due, ring) = (guest.device.due(), guest.vcpu.cpu().ring);
-        let in_ring = |id: &CounterId| {
-            (guest.device.describe(*id)).is_some_and(|o| o.program.rings.contains(ring))
+        let suits = |id: &CounterId| {
+            fair.contains(*id)
+                && (guest.device.describe(*id)).is_some_and(|o| o.program.rings.contains(ring))
         };
         if self.limiter.pause(guest.now).is_zero()
-            && let Some(job) = self.next_job(due.iter().filter(in_ring).collect(), guest)
+            && let Some(job) = self.next_job(due.iter().filter(suits).collect(), guest)
         {
             self.ask_records(job, guest, tracer);
         }

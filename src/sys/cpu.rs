@@ -12,6 +12,11 @@ pub(crate) fn cpuid(function: u32) -> CpuidResult {
     }
 }
 
+/// Whether the processor has more than one kind of core. AMD's share one PMU, and keep the bit clear.
+pub(crate) fn is_hybrid() -> bool {
+    cpuid(0).eax >= 7 && cpuid(7).edx & 1 << 15 != 0
+}
+
 /// Reads the host's counter. The kernel must have allowed it in an event's control page.
 pub(super) fn rdpmc(counter: u32) -> u64 {
     let (low, high): (u32, u32);

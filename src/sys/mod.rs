@@ -13,9 +13,9 @@ mod ring;
 mod timer;
 
 pub(crate) use clock::thread_time;
-pub(crate) use cpu::cpuid;
+pub(crate) use cpu::{cpuid, is_hybrid};
 #[cfg(feature = "translator")]
 pub(crate) use pages::{discard, keep_pages_small};
 pub(crate) use perf_event::PerfEvent;
-pub(crate) use ring::RingBuffer;
+pub(crate) use ring::{Log, RingBuffer};
 pub(crate) use timer::{Kick, Timer};

@@ -30,15 +30,25 @@ pub(crate) struct PerfEvent(File);
 
 impl PerfEvent {
     pub(crate) fn open(
+        attr: perf_event_attr,
+        thread: libc::pid_t,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        Self::open_on(attr, thread, -1, leader)
+    }
+
+    /// Minus one stands for every thread, or for every CPU.
+    pub(crate) fn open_on(
         mut attr: perf_event_attr,
         thread: libc::pid_t,
+        cpu: libc::c_int,
         leader: Option<&Self>,
     ) -> io::Result<Self> {
         attr.size = size_of::<perf_event_attr>() as u32;
         let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         let flags = PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is live and writable, and states its own size.
-        let fd = check(unsafe { perf_event_open(&mut attr, thread, -1, group, flags) })?;
+        let fd = check(unsafe { perf_event_open(&mut attr, thread, cpu, group, flags) })?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(Self(unsafe { File::from_raw_fd(fd) }))
     }

@@ -5,11 +5,20 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use perf_event_open_sys::bindings::PERF_RECORD_THROTTLE;
+use perf_event_open_sys::bindings::{PERF_RECORD_SAMPLE, PERF_RECORD_THROTTLE};
 
 use super::cpu::rdpmc;
 use super::mapping::Mapping;
 use super::record::{Header, Record};
+
+/// What has happened to an event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Log {
+    /// The interrupts in which the kernel has found it overflowed.
+    pub(crate) overflows: u64,
+    /// The times that the kernel has stopped it until its next timer tick.
+    pub(crate) throttles: u64,
+}
 
 /// A mapped ring.
 #[derive(Debug)]
@@ -65,17 +74,31 @@ impl RingBuffer {
         tail == head
     }
 
-    /// Drains the ring, and returns how often it says that the kernel has throttled the event.
-    pub(crate) fn take_throttles(&mut self) -> u64 {
-        let mut throttles = 0;
-        self.drain(|record| throttles += u64::from(record.header.kind == PERF_RECORD_THROTTLE));
-        throttles
+    /// Drains the ring, and sums up its records. A throttle may be among any that were overwritten,
+    /// so those count as one.
+    pub(crate) fn take_log(&mut self) -> Log {
+        let mut log = Log::default();
+        let whole = self.drain(|record| {
+            log.overflows += u64::from(record.header.kind == PERF_RECORD_SAMPLE);
+            log.throttles += u64::from(record.header.kind == PERF_RECORD_THROTTLE);
+        });
+        log.throttles += u64::from(!whole);
+        log
     }
 
     /// The event's count without a system call, if the kernel allows that. Only the thread that
     /// the event follows gets a true answer.
     pub(crate) fn count(&self) -> Option<u64> {
         self.mapping.count(rdpmc)
+    }
+
+    /// RDPMC's number for the counter that holds the event.
+    #[cfg(test)]
+    pub(crate) fn counter(&self) -> Option<u32> {
+        let mut number = None;
+        self.mapping
+            .count(|counter| (*number.insert(counter)).into());
+        number
     }
 }
 

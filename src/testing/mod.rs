@@ -10,5 +10,7 @@ pub(crate) mod perf_data;
 pub(crate) mod source;
 pub(crate) mod spy;
 #[cfg(test)]
+pub(crate) mod stand_in;
+#[cfg(test)]
 pub(crate) mod tracee;
 pub(crate) mod vcpu;

@@ -148,6 +148,12 @@ impl Tracee {
         }
     }
 
+    /// Lets the process run up to its next signal, and returns that.
+    pub(crate) fn resume(&mut self) -> Option<i32> {
+        self.request(libc::PTRACE_CONT, 0, ptr::null_mut::<()>());
+        self.wait()
+    }
+
     /// Lets the process run for about `time`. Returns whether it is still there.
     pub(crate) fn run_for(&mut self, time: Duration) -> bool {
         self.request(libc::PTRACE_CONT, 0, ptr::null_mut::<()>());

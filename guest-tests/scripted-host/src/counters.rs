@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! The scripted counters. Each is a real `cpu-clock` event that is enabled only during `KVM_RUN`,
-//! so every event counts the guest's nanoseconds, in both rings.
+//! so every event counts the guest's nanoseconds, in both rings. Those of the probe read as its
+//! known guest would have them.
 //!
-//! `$SCRIPTED_HOST` holds words with commas between them:
+//! They stand in for what no guest of ours can: counting a vCPU, top-down metrics, and a newer
+//! kernel. `$SCRIPTED_HOST` holds words with commas between them:
 //!
 //! | Word | Effect |
 //! |---|---|
-//! | `counters=N` | The general counters, in place of 8. |
-//! | `fixed=0` | No fixed counters, as on AMD. |
-//! | `paranoid=N` | 2 denies ring 0, and 3 everything. |
 //! | `metrics=0` | Top-down metrics open and count nothing, as on a kernel that predates them. |
-//! | `blind=1` | Nothing counts, as where a hypervisor below does not count nested guests. |
+//! | `instructions=0` | After the probe, the host counts no instruction. |
+//! | `vmrun=1` | In the probe, each entry to the guest is an instruction of ring 0, as on AMD. |
 //! | `order=N` | As if the guest had given that order. |
 //!
 //! The guest scripts the rest by writing a byte to a port: see `workloads/scripted.c`.
@@ -29,9 +29,8 @@ use perf_event_open_sys::bindings::{
 use crate::kernel;
 
 const ORDER_PORT: u16 = 0xe8;
-const TAKE_COUNTERS: u64 = 1;
-const START_MEDIATED_VM: u64 = 2;
-const RUN_OUT_OF_FILES: u64 = 3;
+const START_MEDIATED_VM: u64 = 1;
+const RUN_OUT_OF_FILES: u64 = 2;
 
 /// A write is one unit of work, with the mix of slots that the byte selects.
 const WORK_PORT: u16 = 0xe9;
@@ -48,8 +47,7 @@ const MIXES: [[u64; 8]; 2] = [
 const SHORTEST_PERIOD: u64 = 1_000_000;
 
 const SLOTS: u64 = 0x0400;
-/// Instructions, cycles, reference cycles and slots. The last two fit on no general counter.
-const FIXED: [u64; 4] = [0x00c0, 0x003c, 0x0300, SLOTS];
+const INSTRUCTIONS: u64 = 0x00c0;
 
 /// An event that leads a group, perhaps of one.
 #[derive(Default)]
@@ -57,10 +55,27 @@ struct Event {
     config: u64,
     thread: c_int,
     enabled: bool,
-    lost: bool,
+    kernel_too: bool,
+    /// Its count, if it is the probe's.
+    probed: Option<u64>,
     /// Each member's number as a metric, and its count.
     metrics: Vec<(usize, u64)>,
     slots: u64,
+}
+
+impl Event {
+    /// Its events in the probe's lap that ends with a write to `port`.
+    fn in_lap(&self, port: u16, vmrun: u64) -> u64 {
+        const TRAPS: u64 = 8;
+        match (port, self.config) {
+            (0x80, INSTRUCTIONS) => 9000,
+            (0x80, 0xc2 | 0xc4) => 5000,
+            (0x80, 0x11c4) => 3000,
+            (0x80 | 0x81, _) => 2000,
+            (0x82, INSTRUCTIONS) if self.kernel_too => 3 * TRAPS + vmrun * (TRAPS + 1),
+            _ => 0,
+        }
+    }
 }
 
 pub(crate) struct Pmu {
@@ -102,9 +117,7 @@ impl Pmu {
     }
 
     fn refusal(&self, attr: &perf_event_attr) -> Option<c_int> {
-        let most_paranoid = 1 + attr.exclude_kernel();
         match self.setting("order", 0) {
-            _ if self.setting("paranoid", 1) > most_paranoid => Some(libc::EACCES),
             START_MEDIATED_VM => Some(libc::EOPNOTSUPP),
             RUN_OUT_OF_FILES => Some(libc::EMFILE),
             // A real kernel would open these, and count the VMM or nothing.
@@ -131,10 +144,12 @@ impl Pmu {
         if metric.is_some() != under_slots || samples && (under_slots || config == SLOTS) {
             return -libc::EINVAL as isize;
         }
-        // A pseudo-encoding that the kernel does not know counts nothing.
-        let unknown = config as u8 == 0 && !FIXED.contains(&config);
+        // The probe names no thread.
+        let probed = (thread == 0).then_some(0);
+        let kernel_too = attr.exclude_kernel() == 0;
+        let still = config == INSTRUCTIONS && self.setting("instructions", 1) == 0;
         attr.type_ = PERF_TYPE_SOFTWARE;
-        attr.config = match unknown || self.setting("blind", 0) != 0 {
+        attr.config = match still && probed.is_none() {
             true => PERF_COUNT_SW_DUMMY.into(),
             false => PERF_COUNT_SW_CPU_CLOCK.into(),
         };
@@ -151,6 +166,8 @@ impl Pmu {
             (_, None) => {
                 let event = Event {
                     config,
+                    kernel_too,
+                    probed,
                     thread: if thread == 0 { this_thread() } else { thread },
                     ..Event::default()
                 };
@@ -166,50 +183,36 @@ impl Pmu {
 
     fn counting(&mut self, thread: c_int) -> impl Iterator<Item = (&c_int, &mut Event)> {
         let events = self.events.iter_mut();
-        events.filter(move |(_, event)| event.thread == thread && event.enabled && !event.lost)
-    }
-
-    /// Whether the events that count on `thread` all have a counter.
-    fn all_fit(&mut self, thread: c_int) -> bool {
-        let mut general: Vec<_> = self.counting(thread).map(|(_, e)| e.config).collect();
-        for config in FIXED.iter().filter(|_| self.setting("fixed", 1) != 0) {
-            if let Some(place) = general.iter().position(|other| other == config) {
-                general.swap_remove(place);
-            }
-        }
-        general.len() as u64 <= self.setting("counters", 8)
-            && !general.iter().any(|config| FIXED[2..].contains(config))
-            && self.setting("order", 0) != TAKE_COUNTERS
+        events.filter(move |(_, event)| event.thread == thread && event.enabled)
     }
 
     /// Answers an `ioctl`, unless the kernel is to.
     pub(crate) fn control(&mut self, fd: c_int, request: u32, argument: usize) -> Option<isize> {
-        if request == PERIOD && self.events.contains_key(&fd) {
+        if let Some(event) = self.events.get(&fd).filter(|_| request == PERIOD) {
+            // The probe's laps are short.
+            let shortest = SHORTEST_PERIOD / event.probed.map_or(1, |_| 5);
             // SAFETY: the request takes a pointer to a period, from the VMM and from us.
             return Some(unsafe {
-                let period = SHORTEST_PERIOD.max(*(argument as *const u64));
+                let period = shortest.max(*(argument as *const u64));
                 let period = &raw const period as usize;
                 kernel(libc::SYS_ioctl, [fd as _, request as _, period])
             });
         }
         let switches = matches!(request, ENABLE | DISABLE);
-        let event = self.events.get_mut(&fd).filter(|_| switches)?;
-        (event.enabled, event.lost) = (request == ENABLE, false);
-        let thread = event.thread;
-        self.events.get_mut(&fd)?.lost = request == ENABLE && !self.all_fit(thread);
+        self.events.get_mut(&fd).filter(|_| switches)?.enabled = request == ENABLE;
         Some(0)
     }
 
     /// What a `read` gives in place of the kernel's answer.
     pub(crate) fn reading(&self, fd: c_int) -> Option<Vec<u64>> {
         let event = self.events.get(&fd)?;
-        if event.lost {
-            return Some(Vec::new());
+        if event.config != SLOTS {
+            return event.probed.map(|count| vec![count]);
         }
         let known = self.setting("metrics", 1);
         let mut words = vec![1 + event.metrics.len() as u64, event.slots];
         words.extend(event.metrics.iter().map(|metric| metric.1 * known));
-        (event.config == SLOTS).then_some(words)
+        Some(words)
     }
 
     fn switch(&mut self, request: u32) {
@@ -231,11 +234,14 @@ impl Pmu {
             Some((ORDER_PORT, order)) => drop(self.script.insert("order".into(), order.into())),
             _ => slots[0] = 1,
         }
-        let taken = self.setting("order", 0) == TAKE_COUNTERS;
+        let vmrun = self.setting("vmrun", 0);
         for (_, event) in self.counting(this_thread()) {
+            if let (Some(count), Some((port, _))) = (event.probed, port_write) {
+                slots[0] = event.in_lap(port, vmrun);
+                event.probed = Some(count + slots[0]);
+            }
             event.slots += slots[..4].iter().sum::<u64>();
             (event.metrics.iter_mut()).for_each(|(metric, count)| *count += slots[*metric]);
-            event.lost = taken;
         }
     }
 }

@@ -2,6 +2,8 @@
 
 //! The `hardware` source under a real guest, on the scripted host.
 
+mod drivers;
+
 use serde_json::Value;
 use vm_pmu_guest_tests::{Run, ScriptedHost, Suite, read_text};
 
@@ -116,7 +118,7 @@ fn context_switches_reuse_host_events() {
     GUEST.assert_clean_log();
 }
 
-/// An Ice Lake under a Sapphire Rapids guest, with few counters and little permission.
+/// An Ice Lake under a Sapphire Rapids guest, which counts no instruction.
 static FAULTY: Suite = Suite::new("hardware-faults", |plan| {
     let stat = |event| format!("perf stat -x ';' -e {event} hot 1");
     let during = |order, event| {
@@ -125,18 +127,19 @@ static FAULTY: Suite = Suite::new("hardware-faults", |plan| {
     };
     let host = ScriptedHost {
         cpu: [0, 6, 0x6a],
-        script: "paranoid=2,counters=4",
-        setup: "sysctl -qw kernel.perf_cpu_time_max_percent=25 kernel.perf_event_max_sample_rate=1",
+        script: "instructions=0,vmrun=1",
         ..ScriptedHost::default()
     };
     plan.host(host)
         .options(["--model", "spr", "--events", "default,r02d1"])
-        .workloads(["hot", "scripted"])
-        .case("reads-zero", stat("r01d1:u,r02d1:u,cycles:k,cycles"))
-        .case("mediated", during(2, "branches:u"))
-        .case("failed", during(3, "branch-misses:u"))
-        .case("lost", during(1, "instructions:u"))
-        .case("throttled", "perf record -e cycles:u -c 1000000 hot 1")
+        .workloads(["hot", "rdpmc", "scripted"])
+        .case("reads-zero", stat("r01d1:u,r02d1:u,r11c4:u"))
+        .case("mediated", during(1, "branches:u"))
+        .case("failed", during(2, "branch-misses:u"))
+        .case(
+            "rdpmc",
+            "perf stat -x ';' -e instructions:u,instructions:k rdpmc",
+        )
 });
 
 /// Asserts that the statistics have `fault`, and that one line of the log has `cure`.
@@ -170,11 +173,17 @@ fn another_models_event_is_not_passed_on() {
 
 #[test]
 #[ignore = "long"]
-fn paranoid_2_leaves_ring_3() {
-    let stat = FAULTY.passed("reads-zero").stat();
-    assert_eq!(stat.count("cycles:k"), 0);
-    assert_ne!(stat.count("cycles"), 0);
-    assert_reported("denied", "perf_event_paranoid to 1");
+fn the_default_policy_lets_rr_count_conditional_branches() {
+    assert_ne!(FAULTY.passed("reads-zero").stat().count("r11c4:u"), 0);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_programs_rdpmcs_count_as_its_instructions() {
+    let stat = FAULTY.passed("rdpmc").stat();
+    // It completes 24, and repeats a reading that a context switch has split.
+    assert!((24..30).contains(&stat.count("instructions:u")), "{stat:?}");
+    FAULTY.assert_clean_log();
 }
 
 #[test]
@@ -193,32 +202,9 @@ fn an_event_that_failed_to_open_is_tried_again() {
 
 #[test]
 #[ignore = "long"]
-fn a_lost_counter_is_taken_back() {
-    assert_recovers("lost", "instructions:u");
-    assert_reported("lost", "kernel.nmi_watchdog=0");
-}
-
-#[test]
-#[ignore = "long"]
-fn the_kernels_own_throttling_is_seen() {
-    assert!(!FAULTY.passed("throttled").recording().samples().is_empty());
-    assert_reported("throttled", "kernel.perf_event_max_sample_rate");
-}
-
-#[test]
-#[ignore = "long"]
-fn the_guest_gets_no_more_counters_than_the_host_has() {
-    let log = FAULTY.dmesg();
-    let line = log.lines().find(|line| line.contains("generic registers"));
-    assert!(line.is_some_and(|line| line.ends_with(" 4")), "{line:?}");
-    FAULTY.assert_clean_log();
-}
-
-#[test]
-#[ignore = "long"]
 fn the_probe_says_what_each_host_lacks() {
     let script = r#"
-        for script in metrics=0 counters=3 paranoid=2 paranoid=3 order=1 order=2 blind=1; do
+        for script in metrics=0 vmrun=1 order=1; do
             SCRIPTED_HOST=$script vm-pmu probe --model spr --json >$script
         done
         umount /sys/bus/event_source/devices
@@ -234,12 +220,13 @@ fn the_probe_says_what_each_host_lacks() {
             "/missing/topdown",
             "missed the work",
         ),
-        ("counters=3", "hardware", "/general_counters", "3"),
-        ("paranoid=2", "hardware", "/notes", "only ring 3"),
-        ("paranoid=3", "clock", "/error", "perf_event_paranoid"),
-        ("order=1", "clock", "/error", "other users"),
-        ("order=2", "clock", "/error", "enable_mediated_pmu=0"),
-        ("blind=1", "clock", "/error", "missed the work"),
+        (
+            "vmrun=1",
+            "hardware",
+            "/notes",
+            "is taken off its instructions\"",
+        ),
+        ("order=1", "clock", "/error", "enable_mediated_pmu=0"),
         ("none", "clock", "/error", "no PMU"),
     ] {
         let report: Value = serde_json::from_str(&read_text(run.dir().join(host))).unwrap();

@@ -4,6 +4,7 @@
 
 use perf_event_open_sys::bindings::{PERF_FORMAT_GROUP, perf_event_attr};
 
+use super::cores::Core;
 use super::machine::Machine;
 use crate::device::Program;
 use crate::sample::Rings;
@@ -21,6 +22,9 @@ const FIRST_METRIC: u8 = 0x80;
 /// An event in the host's encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HostEvent {
+    /// What it counts without its counter mask and edge flag. `Other` for a guest's own encoding.
+    pub(super) kind: EventKind,
+    /// On a hybrid processor, that of the performance cores.
     pub(super) selector: Selector,
     pub(super) rings: Rings,
     /// The number of top-down metrics in its group. The leader of such a group cannot have a period.
@@ -39,9 +43,20 @@ const fn plain(code: u16, umask: u8) -> Selector {
 }
 
 impl HostEvent {
-    /// The attributes of this event on `pmu`. It starts disabled.
-    pub(super) fn leader(&self, pmu: u32) -> perf_event_attr {
-        let mut attr = self.attributes(pmu, self.selector);
+    /// What it counts as it is.
+    pub(super) fn counts(&self) -> EventKind {
+        match self.selector.cmask == 0 && !self.selector.edge {
+            true => self.kind,
+            false => EventKind::Other,
+        }
+    }
+
+    /// The attributes of this event on `core`. It starts disabled.
+    pub(super) fn leader(&self, core: Core) -> perf_event_attr {
+        let mut attr = self.attributes(core.pmu, self.selector);
+        if let Some(own) = core.encode(self.kind) {
+            attr.config = attr.config & !RawEvent::of(self.selector).0 | own;
+        }
         attr.set_disabled(1);
         // The kernel would otherwise share the counter out in turns, and say nothing.
         attr.set_pinned(1);
@@ -102,7 +117,12 @@ impl Machine {
                 general.or(Some(plain(0, 3)))
             }
             (Vendor::Intel, EventKind::Slots) if fixed => general.map(|_| plain(0, 4)),
-            _ => general,
+            _ => general.or_else(|| {
+                let mut each = self.cores().map(|core| core.encode(kind));
+                let [code, umask, ..] = each.next()??.to_le_bytes();
+                each.all(|own| own.is_some())
+                    .then_some(plain(code.into(), umask))
+            }),
         }
     }
 
@@ -111,36 +131,52 @@ impl Machine {
         use EventKind::*;
         let Event { kind, selector } = program.event;
         let fixed = guest.vendor == Vendor::Intel && selector.code == 0;
-        let raw = self.shares_codes_with(guest).then_some(selector);
-        let paced_by = |kind| self.encode(kind, false).or(self.encode(Cycles, false));
-        let selector = match kind {
+        let raw = self.shares_codes_with(guest).then_some((Other, selector));
+        let neutral = |kind, fixed| Some((kind, self.encode(kind, fixed)?));
+        let paced_by = |kind| neutral(kind, false).or(neutral(Cycles, false));
+        let (kind, selector) = match kind {
             IbsOp { counts_cycles } => paced_by(if counts_cycles { Cycles } else { Instructions }),
             // The latency events count only under PEBS.
             Loads | LoadLatency if program.precise => paced_by(Loads),
             Stores | StoreSampling if program.precise => paced_by(Stores),
             LoadLatency | StoreSampling | LoadLatencyAux => raw,
             Other => raw.or_else(|| self.qualified(guest, program.event)),
-            _ => self.encode(kind, fixed),
+            _ => neutral(kind, fixed),
         }?;
         let grouped = fixed && kind == Slots;
         if grouped && self.generation().metrics < guest.generation().metrics {
             return None;
         }
         Some(HostEvent {
+            kind,
             selector,
             rings: program.rings,
             metrics: u8::from(grouped) * guest.generation().metrics,
         })
     }
 
+    /// The event that paces the samples of a precise memory event, where its own does not work.
+    pub(super) fn pace_by_cycles(&self, program: &Program) -> Option<HostEvent> {
+        let kind = program.event.kind;
+        let is_paced = kind.is_access() || matches!(kind, EventKind::IbsOp { .. });
+        (is_paced && program.precise).then_some(HostEvent {
+            kind: EventKind::Cycles,
+            selector: self.encode(EventKind::Cycles, false)?,
+            rings: program.rings,
+            metrics: 0,
+        })
+    }
+
     /// An event with a neutral meaning, under a counter mask or an edge flag.
-    fn qualified(&self, guest: Identity, event: Event) -> Option<Selector> {
-        let base = self.encode(base_kind(guest, event), false)?;
-        (base.code != 0).then_some(Selector {
+    fn qualified(&self, guest: Identity, event: Event) -> Option<(EventKind, Selector)> {
+        let kind = base_kind(guest, event);
+        let base = self.encode(kind, false).filter(|base| base.code != 0)?;
+        let selector = Selector {
             code: base.code,
             umask: base.umask,
             extra: None,
             ..event.selector
-        })
+        };
+        Some((kind, selector))
     }
 }

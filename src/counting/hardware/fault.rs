@@ -18,6 +18,8 @@ pub(super) const MEDIATED_CURE: &str =
 pub(super) enum Fault {
     Refused(EventName),
     Untranslated(EventName),
+    /// The host has an equal, which failed the probe for this reason.
+    Broken(EventName, &'static str),
     Denied,
     Mediated,
     Lost,
@@ -51,7 +53,7 @@ impl Fault {
         let faults = &mut reports.stats.faults;
         *match self {
             Self::Refused(_) => &mut faults.refused,
-            Self::Untranslated(_) => &mut faults.untranslated,
+            Self::Untranslated(_) | Self::Broken(..) => &mut faults.untranslated,
             Self::Denied => &mut faults.denied,
             Self::Mediated => &mut faults.mediated,
             Self::Lost => &mut faults.lost,
@@ -73,7 +75,11 @@ impl Fault {
                 "{event} reads 0, as this host has no equal of it; give the guest the host's own \
                  model"
             )),
-Self::Denied => warnings.once(format_args!(
+            Self::Broken(event, why) => warnings.once_for(event.raw.0, format_args!(
+                "{event} reads 0, as {why}; Config::counters = exact counts it without the host's \
+                 PMU, if it is a kind of instruction"
+            )),
+            Self::Denied => warnings.once(format_args!(
                 "the host denies counting the guest's kernel, or all of the guest, so counts are \
                  low: {PERMISSION_CURE}"
             )),

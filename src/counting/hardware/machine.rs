@@ -8,6 +8,7 @@ use std::path::Path;
 
 use perf_event_open_sys::bindings::PERF_TYPE_RAW;
 
+use super::cores::Core;
 use crate::device::{CpuidLeaf, identity_of};
 use crate::spec::generation::Generation;
 use crate::spec::identity::{Identity, Vendor};
@@ -41,6 +42,16 @@ impl Machine {
     pub(super) fn lacks_pmu(sys: &Path) -> bool {
         let listed = |name| pmu_type(sys, name).is_some();
         listed("software") && !listed("cpu") && !listed("cpu_core")
+    }
+
+    /// Whether the processor `is_hybrid`, and the sysfs at `sys` does not name its PMUs.
+    pub(super) fn hides_cores(sys: &Path, is_hybrid: bool) -> bool {
+        is_hybrid && ["cpu", "cpu_core"].map(|name| pmu_type(sys, name)) == [None; 2]
+    }
+
+    pub(super) fn cores(&self) -> impl Iterator<Item = Core> {
+        let pmus = self.pmus.iter().enumerate();
+        pmus.map(|(place, pmu)| Core::new(self.identity, place, *pmu))
     }
 
     pub(super) fn generation(&self) -> &'static Generation {

@@ -4,11 +4,19 @@
 //!
 //! Such an event stands still while the VMM runs. So a count that was read since the last exit
 //! still holds at the next entry, and a period that is set from it ends exactly at the guest's
-//! overflow. An overflow that is due at an entry gets no period, but a timer.
+//! overflow.
+//!
+//! A sample has to fall where its event happened, so only a kick from the counter's own host event
+//! may start one. If that kick serves nothing, as under the rate limit, the overflow stays due. A
+//! timer ends the wait, and the host event then kicks again a few events later.
 
+mod cores;
+mod correction;
 mod counter;
 mod encode;
 mod fault;
+mod host;
+mod known;
 mod machine;
 mod policy;
 mod pool;
@@ -19,16 +27,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use policy::{EventPolicy, EventPolicyError};
-pub(crate) use probe::{HostPmu, LAP, Unusable};
+pub(crate) use probe::Unusable;
+#[cfg(test)]
+pub(crate) use {counter::Thread as CountedThread, known::Loop};
+pub(crate) use {host::HostPmu, known::KnownGuest, known::Lap};
 
 use self::counter::{HostCounter, PerfCounter, Thread};
 use self::encode::{ENDLESS, HostEvent, base_kind};
 use self::fault::Fault;
-use self::pool::Pool;
-use super::kicked::KickSource;
+use self::pool::{Pool, SHORTEST_PERIOD};
+use super::kicked::{Emulated, KickSource};
 use super::unmeasured::EventWarnings;
 use crate::device::{Program, Source, Topdown};
-use crate::sample::{CounterId, Ring, Rings};
+use crate::sample::{CounterId, CounterSet, Ring, Rings};
 use crate::spec::event::EventKind;
 use crate::spec::identity::Identity;
 use crate::stats::Stats;
@@ -39,6 +50,9 @@ use crate::sys::{Kick, Timer};
 const LONG_PERIOD: u64 = 1 << 40;
 /// A period so short that the host must not be left to repeat it.
 const SHORT_PERIOD: u64 = 100_000;
+/// The most events until an overflow that is still due kicks again. The first event after a wait
+/// would favour those that follow a long gap. It is prime, to stay out of step with loops.
+const SECOND_PERIOD: u64 = 1009;
 /// The least and the most time from a kick that served nothing to the next.
 const LEAST_BACKOFF: Duration = Duration::from_micros(50);
 const MOST_BACKOFF: Duration = Duration::from_millis(4);
@@ -53,9 +67,29 @@ struct Counter {
     event: Option<HostEvent>,
     /// The total at which it overflows, while it runs.
     target: Option<u64>,
+    /// The events that the guest expects between two samples.
+    spacing: u64,
+    /// While it is due, the total at which it kicks again.
+    second_kick: Option<u64>,
     /// When to ask the host again, should `event` not be counting.
     retry: Option<Instant>,
+    /// What the host's count lacks for the instructions that were emulated.
+    credit: i64,
+    /// The entries to the guest before it had `event`.
+    entries: u64,
+    /// Its last total, which no correction may undercut.
+    total: u64,
 }
+
+impl Counter {
+    /// Whether its host event leads a group, and so cannot kick.
+    fn is_polled(&self) -> bool {
+        self.event.is_some_and(|event| event.metrics != 0)
+    }
+}
+
+/// Tells how often the processor has entered the guest.
+pub(crate) type CountEntries = Box<dyn Fn() -> Option<u64> + Send>;
 
 /// The `hardware` source of one vCPU.
 pub(crate) struct Hardware<C = PerfCounter> {
@@ -64,6 +98,9 @@ pub(crate) struct Hardware<C = PerfCounter> {
     warnings: EventWarnings,
     pool: Pool<C>,
     counters: [Counter; CounterId::COUNT],
+    count_entries: Option<CountEntries>,
+    /// Its last answer, and whether the guest has run since.
+    entries: (u64, bool),
     timer: Timer,
     timer_at: Option<Instant>,
     /// When the vCPU last stopped or started.
@@ -75,6 +112,8 @@ pub(crate) struct Hardware<C = PerfCounter> {
     stale: bool,
     /// A kick has come since they last were.
     kicked: bool,
+    /// The vCPU last ran under the tracer.
+    traced: bool,
 }
 
 impl<C: HostCounter> Hardware<C> {
@@ -93,6 +132,8 @@ impl<C: HostCounter> Hardware<C> {
             pool: Pool::new(host, Thread::current(Some(kick)), warnings.log.clone(), now),
             warnings,
             counters: [Counter::default(); CounterId::COUNT],
+            count_entries: None,
+            entries: (0, true),
             timer: Timer::new(kick)?,
             timer_at: None,
             now,
@@ -100,7 +141,30 @@ impl<C: HostCounter> Hardware<C> {
             backoff: LEAST_BACKOFF,
             stale: false,
             kicked: false,
+            traced: false,
         })
+    }
+
+    /// A source needs this where [`HostPmu::needs_entries`] says so.
+    pub(crate) fn with_entries(self, count_entries: Option<CountEntries>) -> Self {
+        Self {
+            count_entries,
+            ..self
+        }
+    }
+
+    fn entries(&mut self) -> u64 {
+        let (count, expired) = &mut self.entries;
+        if let Some(ask) = self.count_entries.as_ref().filter(|_| *expired) {
+            (*count, *expired) = (ask().unwrap_or(*count), false);
+        }
+        *count
+    }
+
+    /// What each entry to the guest adds to the host's count for `id`.
+    fn excess_per_entry(&self, id: CounterId) -> u64 {
+        let event = self.counters[id.index()].event.as_ref();
+        event.map_or(0, |event| self.pool.host.corrections.per_entry(event))
     }
 
     fn report(&mut self, fault: Fault) {
@@ -119,6 +183,10 @@ impl<C: HostCounter> Hardware<C> {
         }
         let translated = self.pool.host.machine.translate(self.guest, program);
         let mut host_event = translated.ok_or(Fault::Untranslated(name))?;
+        if let Some(why) = self.pool.host.broken.get(&host_event.kind) {
+            let stand_in = self.pool.host.machine.pace_by_cycles(program);
+            host_event = stand_in.ok_or(Fault::Broken(name, why))?;
+        }
         let untraceable = matches!(event.kind, EventKind::Other | EventKind::BranchMisses);
         if program.precise && untraceable && generation.constraint(event.selector).precise != 0 {
             self.warnings.once(
@@ -163,12 +231,23 @@ impl<C: HostCounter> Hardware<C> {
         let Some(left) = self.left(id) else {
             return Ok(None);
         };
-        let event = self.counters[id.index()].event;
+        let counter = &mut self.counters[id.index()];
+        let total = counter.total;
+        counter.second_kick.take_if(|at| left != 0 || *at <= total);
         let (period, timer) = match left {
             0 if traced => (None, None),
-            0 => (None, Some(self.not_before.max(self.now + LEAST_BACKOFF))),
             LONG_PERIOD.. => (None, None),
-            _ if event.is_some_and(|event| event.metrics != 0) => (None, Some(self.now + POLL)),
+            _ if counter.is_polled() => (None, Some(self.not_before.max(self.now + POLL))),
+            0 if counter.second_kick.is_none() && self.now < self.not_before => {
+                (None, Some(self.not_before))
+            }
+            0 => {
+                let first = total + counter.spacing.clamp(SHORTEST_PERIOD, SECOND_PERIOD);
+                (
+                    Some(*counter.second_kick.get_or_insert(first) - total),
+                    None,
+                )
+            }
             ..SHORT_PERIOD if self.now < self.not_before => {
                 (Some(SHORT_PERIOD), Some(self.not_before))
             }
@@ -198,16 +277,35 @@ impl<C: HostCounter> Source for Hardware<C> {
         });
         self.pool.park(id, self.now);
         let counter = &mut self.counters[id.index()];
-        (counter.event, counter.retry, self.stale) = (event, None, true);
+        *counter = Counter {
+            event,
+            target: counter.target,
+            ..Counter::default()
+        };
+        if self.excess_per_entry(id) != 0 {
+            self.counters[id.index()].entries = self.entries();
+        }
+        self.stale = true;
         self.acquire(id);
     }
 
     fn total(&mut self, id: CounterId) -> u64 {
-        self.pool.totals(id).slots
+        let excess = match self.excess_per_entry(id) {
+            0 => 0,
+            each => each * (self.entries()).saturating_sub(self.counters[id.index()].entries),
+        };
+        let (counted, counter) = (self.pool.totals(id).slots, &mut self.counters[id.index()]);
+        let corrected = (counted.saturating_add_signed(counter.credit)).saturating_sub(excess);
+        counter.total = counter.total.max(corrected);
+        counter.total
     }
 
     fn overflow_at(&mut self, id: CounterId, total: Option<u64>) {
         (self.counters[id.index()].target, self.stale) = (total, true);
+    }
+
+    fn expect_spacing(&mut self, id: CounterId, events: u64) {
+        self.counters[id.index()].spacing = events;
     }
 
     fn topdown(&mut self) -> Option<Topdown> {
@@ -221,6 +319,7 @@ impl<C: HostCounter> KickSource for Hardware<C> {
         self.now = now;
         // A kick that comes during a trace, or under a debugger, is not passed on to us.
         let expired = self.timer_at.take_if(|at| *at <= now).is_some();
+        self.stale |= std::mem::replace(&mut self.traced, traced);
         if !std::mem::take(&mut self.stale)
             && !expired
             && self.pool.shortest_period() >= SHORT_PERIOD
@@ -243,6 +342,7 @@ impl<C: HostCounter> KickSource for Hardware<C> {
 
     fn exited(&mut self, now: Instant) {
         self.now = now;
+        self.entries.1 = true;
         self.pool.expire_readings();
     }
 
@@ -253,11 +353,28 @@ impl<C: HostCounter> KickSource for Hardware<C> {
         if let Err(error) = self.wake_by(self.pool.next_closing()) {
             self.report(Fault::Failed(error));
         }
-        let due = CounterId::all().any(|id| self.left(id) == Some(0));
+        let due = !self.at_their_events().is_empty();
         if due {
             self.not_before = self.not_before.max(self.now + LEAST_BACKOFF);
         }
         due
+    }
+
+    fn at_their_events(&mut self) -> CounterSet {
+        let has_kicked = |&id: &CounterId| {
+            self.left(id) == Some(0)
+                && (self.pool.has_overflowed(id) || self.counters[id.index()].is_polled())
+        };
+        CounterId::all().filter(has_kicked).collect()
+    }
+
+    fn emulated(&mut self, instruction: Emulated) {
+        for id in CounterId::all() {
+            let counter = &mut self.counters[id.index()];
+            if let Some(event) = counter.event.as_ref().filter(|_| self.pool.serves(id)) {
+                counter.credit += self.pool.host.corrections.credit(event, instruction);
+            }
+        }
     }
 
     fn defer(&mut self, wait: Duration) {
@@ -270,6 +387,7 @@ impl<C: HostCounter> KickSource for Hardware<C> {
     }
 
     fn take_stats(&mut self) -> Stats {
+        self.pool.read_logs();
         std::mem::take(&mut self.pool.reports.stats)
     }
 }

@@ -9,9 +9,12 @@ use std::str::FromStr;
 use crate::device::Feature;
 use crate::spec::event::{BranchClass, EventKind, RawEvent, Selector};
 use crate::spec::generation::Generation;
+use crate::spec::identity::Vendor;
 
 /// The name of the loads, stores and IBS operations that memory sampling uses.
 const MEMORY: &str = "memory";
+/// The name of the events for which [`is_retired`] holds.
+const RETIRED: &str = "retired";
 
 /// The features that are events, each with the kind that it counts.
 pub(super) const EVENTS: [(Feature, EventKind); 8] = [
@@ -30,7 +33,7 @@ pub(super) const EVENTS: [(Feature, EventKind); 8] = [
 /// It is parsed from a list with commas, of:
 ///
 /// - `cycles`, `ref-cycles`, `instructions`, `branches`, `branch-misses`, `cache-references`,
-///   `cache-misses`, `topdown` or `memory`;
+///   `cache-misses`, `topdown`, `memory` or `retired`;
 /// - `default`, for all of those;
 /// - an event of the guest's model as perf writes it, such as `r01d1`: unit mask, then code;
 /// - `all`, for every event of the core. Some show what a sibling thread or the whole chip does.
@@ -57,7 +60,27 @@ pub struct EventPolicy {
 pub struct EventPolicyError(String);
 
 fn names() -> impl Iterator<Item = &'static str> {
-    EVENTS.iter().map(|event| event.0.name()).chain([MEMORY])
+    EVENTS
+        .iter()
+        .map(|event| event.0.name())
+        .chain([MEMORY, RETIRED])
+}
+
+/// Whether `selector` counts the guest's own retired instructions or operations by their kind.
+/// Unlike hits, stalls and interrupts, those show nothing of what else runs on the host.
+fn is_retired(vendor: Vendor, selector: Selector) -> bool {
+    match (vendor, selector.code) {
+        // Instructions, operations, branches, mispredicted ones, and kinds of arithmetic.
+        (Vendor::Intel, 0xc0 | 0xc2 | 0xc4 | 0xc5 | 0xc7 | 0xc8 | 0xcf | 0xe5 | 0xe7) => true,
+        // Accesses that are locked, that span two cache lines, or of any kind.
+        (Vendor::Intel, 0xd0) => matches!(selector.umask, 0x21 | 0x41..=0x43 | 0x81..=0x83),
+        // Floating-point operations, and locked instructions.
+        (Vendor::Amd, 0x02 | 0x03 | 0x08 | 0x0a..=0x0d | 0x25) => true,
+        // Instructions, operations, and branches of each kind.
+        (Vendor::Amd, 0xc0..=0xc6 | 0xc8..=0xcc | 0xd1 | 0xd2) => true,
+        (Vendor::Amd, 0x1c1 | 0x1c2 | 0x1c7..=0x1c9 | 0x1d0) => true,
+        _ => false,
+    }
 }
 
 impl EventPolicy {
@@ -67,6 +90,7 @@ impl EventPolicy {
             Loads | Stores | LoadLatency | StoreSampling | LoadLatencyAux | IbsOp { .. } => {
                 Some(MEMORY)
             }
+            EventKind::Branches(_) => Some(Feature::Branches.name()),
             _ => EVENTS.iter().find(|e| e.1 == kind).map(|e| e.0.name()),
         };
         self.all || name.is_some_and(|name| self.names.contains(name))
@@ -91,6 +115,7 @@ impl EventPolicy {
         let raw = RawEvent::of(selector);
         self.allows_kind(kind)
             || self.raw.contains(&raw)
+            || self.names.contains(RETIRED) && is_retired(generation.vendor, selector)
             || self.allows_kind(EventKind::Slots) && generation.topdown_events.contains(&raw.0)
     }
 }

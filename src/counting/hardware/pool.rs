@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::counter::{HostCounter, Thread};
 use super::encode::{ENDLESS, HostEvent};
 use super::fault::{Fault, Reports};
-use super::probe::HostPmu;
+use super::host::HostPmu;
 use crate::device::Topdown;
 use crate::sample::CounterId;
 use crate::spec::constraints::assign;
@@ -26,8 +26,10 @@ pub(super) const OPEN_INTERVAL: Duration = Duration::from_millis(2);
 pub(super) const OPEN_BURST: u32 = 64;
 /// How long an event stays parked.
 pub(super) const PARKING_TIME: Duration = Duration::from_secs(1);
-/// Some kernels refuse a shorter period.
-const SHORTEST_PERIOD: u64 = 32;
+/// Linux raises a shorter period to this.
+pub(super) const SHORTEST_PERIOD: u64 = 2;
+/// On some processors it refuses any period below this.
+pub(super) const SAFE_PERIOD: u64 = 32;
 
 /// The next kick of a host event.
 #[derive(Clone, Copy)]
@@ -131,15 +133,23 @@ impl<C: HostCounter> Pool<C> {
             self.make_room(event)?;
         }
         let place = known.map_or_else(|| self.open(event, now), Ok)?;
-        if self.entries[place].lost {
+        let was_lost = self.entries[place].lost;
+        if was_lost {
             // The kernel may know of constraints that we do not.
             let mut parked = self.entries.iter_mut().filter(|e| e.user.is_none());
             parked.try_for_each(|entry| entry.set_enabled(false))?;
+            let used = self.entries.iter_mut().filter(|e| e.user.is_some());
+            used.for_each(|entry| entry.refresh(&mut self.reports));
         }
         let entry = &mut self.entries[place];
         entry.set_enabled(true)?;
         entry.user = Some(user);
         entry.refresh(&mut self.reports);
+        if was_lost && entry.lost {
+            // When a pinned event finds no counter, Linux also stops all that were opened after it.
+            let mut others = self.entries.iter_mut().filter(|e| e.enabled && !e.lost);
+            others.try_for_each(|entry| entry.counter.set_enabled(true))?;
+        }
         Ok(())
     }
 
@@ -237,10 +247,17 @@ impl<C: HostCounter> Pool<C> {
         };
         let count = entry.reading.slots.wrapping_add(period);
         if entry.alarm.is_none_or(|alarm| alarm.count != count) {
-            entry.counter.set_period(period.max(SHORTEST_PERIOD))?;
+            let mut set = |least: u64| entry.counter.set_period(period.max(least));
+            set(SHORTEST_PERIOD).or_else(|_| set(SAFE_PERIOD))?;
             entry.alarm = Some(Alarm { count, period });
         }
         Ok(())
+    }
+
+    /// Whether `user`'s event has reached the end of its period, as of its last totals.
+    pub(super) fn has_overflowed(&self, user: CounterId) -> bool {
+        let entry = self.place_of(user).map(|place| &self.entries[place]);
+        entry.is_some_and(|entry| entry.alarm.is_some() && entry.counter.has_overflowed())
     }
 
     /// The shortest period with which any event kicks.
@@ -262,13 +279,18 @@ impl<C: HostCounter> Pool<C> {
         { idle }.try_for_each(Entry::disarm)
     }
 
-    /// Notes any throttling, and closes the events that have been parked too long.
-    pub(super) fn close_expired(&mut self, now: Instant) {
+    /// Reports any throttling since the last call.
+    pub(super) fn read_logs(&mut self) {
         for entry in &mut self.entries {
-            for _ in 0..entry.counter.take_throttles() {
+            for _ in 0..entry.counter.take_log().unwrap_or_default().throttles {
                 Fault::Throttled.report(&mut self.reports);
             }
         }
+    }
+
+    /// Closes the events that have been parked too long.
+    pub(super) fn close_expired(&mut self, now: Instant) {
+        self.read_logs();
         (self.entries).retain(|entry| entry.user.is_some() || now < entry.parked + PARKING_TIME);
     }
 

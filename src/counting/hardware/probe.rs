@@ -1,27 +1,46 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! Finds out what the host's counters do for a guest, by counting a known one.
+//!
+//! That an event opens proves nothing. Where the host is itself a guest, its counters may stand
+//! still, count the hypervisor below as well, or never interrupt.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::io;
+use std::marker::PhantomData;
 use std::path::Path;
 
-use super::counter::{HostCounter, PerfCounter, Thread};
+use super::correction::{AFFECTED, Corrections, Excess, per_trap};
+use super::counter::{HostCounter, PerfCounter};
 use super::encode::HostEvent;
 use super::fault::{Fault, MEDIATED_CURE, PERMISSION_CURE};
+use super::host::HostPmu;
+use super::known::{KnownGuest, Lap, Loop};
 use super::machine::Machine;
-use super::policy::{EVENTS, EventPolicy};
-use crate::device::{Backing, Feature, Topdown};
+use super::policy::EVENTS;
+use super::pool::SAFE_PERIOD;
 use crate::sample::{CounterId, Rings};
 use crate::spec::event::{BranchClass, EventKind};
-use crate::spec::identity::{Identity, Vendor};
-use crate::spec::intel::fixed;
-
-/// The turns of the known guest's loop, which is one branch and one other instruction in ring 3.
-pub(crate) const LAP: u32 = 10_000;
 
 /// The general counters that every efficient core of a hybrid processor has.
 const HYBRID_COUNTERS: u8 = 6;
+/// The laps in which an event has to interrupt. Each is several periods long.
+const INTERRUPT_LAPS: u32 = 16;
+/// The traps in a lap that measures their excess.
+const TRAPS: u64 = 8;
+
+/// The events with a neutral meaning that are not features.
+const FURTHER_EVENTS: [EventKind; 9] = [
+    EventKind::Branches(BranchClass::Conditional),
+    EventKind::Branches(BranchClass::ConditionalTaken),
+    EventKind::Branches(BranchClass::ConditionalNotTaken),
+    EventKind::Branches(BranchClass::Taken),
+    EventKind::Branches(BranchClass::Calls),
+    EventKind::Branches(BranchClass::Returns),
+    EventKind::Branches(BranchClass::Far),
+    EventKind::Loads,
+    EventKind::Stores,
+];
 
 /// Why the host's counters are of no use.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,6 +51,11 @@ pub(crate) enum Unusable {
     Denied,
     #[error("the host opens no events that count guests: {MEDIATED_CURE}")]
     Mediated,
+    #[error(
+        "the PMUs of this hybrid processor cannot be found, so a vCPU would stop counting on an \
+         efficient core: let the VMM read /sys/bus/event_source/devices while it probes"
+    )]
+    Hybrid,
     #[error("cannot count cycles: {0}")]
     Cycles(&'static str),
     #[error("cannot count a known guest: {0}")]
@@ -54,183 +78,183 @@ impl From<io::Error> for Unusable {
 
 const NO_COUNTER: &str = "other users of the host's PMU leave no counter for it";
 
-/// What the host's counters were seen to do.
-#[derive(Clone, Debug)]
-pub(crate) struct HostPmu {
-    pub(crate) machine: Machine,
-    /// Whether the guest's kernel may be counted.
-    pub(super) kernel: bool,
-    /// The events that fit on the general counters alone.
-    pub(super) general: u8,
-    /// The same, while the events of Intel's fixed counters are counted too.
-    pub(super) beside_fixed: u8,
-    /// The events that do not work, and why.
-    pub(super) broken: BTreeMap<Feature, &'static str>,
+/// Counts the known guest.
+struct Bench<'a, C> {
+    machine: &'a Machine,
+    guest: &'a mut dyn KnownGuest,
+    laps: u64,
+    counter: PhantomData<C>,
 }
 
-/// Opens events on the calling thread.
-struct Bench<'a>(&'a Machine);
-
-impl Bench<'_> {
+impl<C: HostCounter> Bench<'_, C> {
     fn event(&self, kind: EventKind, rings: Rings) -> Option<HostEvent> {
         Some(HostEvent {
-            selector: self.0.encode(kind, true)?,
+            kind,
+            selector: self.machine.encode(kind, true)?,
             rings,
-            metrics: u8::from(kind == EventKind::Slots) * self.0.generation().metrics,
+            metrics: u8::from(kind == EventKind::Slots) * self.machine.generation().metrics,
         })
     }
 
-    fn start(&self, event: &HostEvent) -> io::Result<PerfCounter> {
-        let mut counter = PerfCounter::open(self.0, event, Thread::current(None))?;
+    fn start(&self, event: &HostEvent) -> io::Result<C> {
+        let mut counter = C::open(self.machine, event, self.guest.thread())?;
         counter.set_enabled(true)?;
         Ok(counter)
     }
 
-    /// Starts `kind`, if it gets a counter.
-    fn hold(&self, kind: EventKind) -> Option<PerfCounter> {
-        let mut counter = self.start(&self.event(kind, Rings::USER)?).ok()?;
-        counter.read().map(|_| counter)
+    fn try_start(&self, kind: EventKind, rings: Rings) -> Option<C> {
+        self.start(&self.event(kind, rings)?).ok()
     }
 
-    /// Counts one lap. Returns why `kind` does not work, if it does not.
-    fn fault(
-        &self,
-        kind: EventKind,
-        lap: &mut dyn FnMut() -> io::Result<()>,
-    ) -> Result<Option<&'static str>, Unusable> {
+    fn run(&mut self, lap: Lap) -> Result<Option<u64>, Unusable> {
+        self.laps += 1;
+        let seed = self.laps;
+        (self.guest.run(Lap { seed, ..lap })).map_err(|error| Unusable::Failed(error.to_string()))
+    }
+
+    /// Why `kind` does not work, if it does not.
+    fn fault(&mut self, kind: EventKind) -> Result<Option<&'static str>, Unusable> {
         let Some(event) = self.event(kind, Rings::USER) else {
             return Ok(Some("the host's processor has no such event"));
         };
         let Ok(mut counter) = self.start(&event) else {
             return Ok(Some("the host's kernel does not accept the event"));
         };
-        lap().map_err(|error| Unusable::Failed(error.to_string()))?;
-        Ok(match (counter.read(), counter.read()) {
-            (Some(first), Some(second)) if first.slots != second.slots => {
-                Some("the host's counter does not tell the guest from the VMM")
-            }
-            (Some(count), Some(_)) => (!is_plausible(kind, &count))
-                .then_some("the host's counter missed the work of a known guest"),
-            _ => Some(NO_COUNTER),
+        let (lap, plausible) = Lap::proving(kind);
+        self.run(lap)?;
+        let (Some(count), Some(again)) = (counter.read(), counter.read()) else {
+            return Ok(Some(NO_COUNTER));
+        };
+        // The first four metrics share out all the slots.
+        let unshared =
+            kind == EventKind::Slots && count.metrics[..4].iter().sum::<u64>() <= count.slots / 2;
+        // A group has no period, and no loop has a far branch.
+        let can_overflow = event.metrics == 0 && *plausible.start() != 0;
+        Ok(if count.slots != again.slots {
+            Some("the host's counter does not tell the guest from the VMM")
+        } else if count.slots < *plausible.start() || unshared {
+            Some("the host's counter missed the work of a known guest")
+        } else if count.slots > *plausible.end() {
+            Some("the host's counter saw more than the work of a known guest")
+        } else if can_overflow && !self.interrupts(&mut counter, lap, count.slots)? {
+            Some("the host's counter does not interrupt when it overflows")
+        } else {
+            None
         })
     }
 
-    /// The general counters that are left while `others` are counted.
-    fn room_beside(&self, others: &[EventKind]) -> u8 {
-        let _held: Vec<_> = others.iter().map(|kind| self.hold(*kind)).collect();
-        let branches = |_| self.hold(EventKind::Branches(BranchClass::All));
-        Vec::from_iter((0..CounterId::MAX_GENERAL).map_while(branches)).len() as u8
+    /// Whether `counter`, which advances by `events` in `lap`, interrupts.
+    fn interrupts(&mut self, counter: &mut C, lap: Lap, events: u64) -> Result<bool, Unusable> {
+        if counter.set_period(SAFE_PERIOD.max(events / 2)).is_ok() {
+            for _ in 0..INTERRUPT_LAPS {
+                self.run(lap)?;
+                // Without a log there is nothing to hold against it.
+                if counter.take_log().is_none_or(|log| log.overflows != 0) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
-}
 
-fn is_plausible(kind: EventKind, count: &Topdown) -> bool {
-    match kind {
-        EventKind::Instructions => count.slots >= LAP.into(),
-        EventKind::Branches(_) => count.slots >= u64::from(LAP / 2),
-        EventKind::Cycles | EventKind::RefCycles => count.slots != 0,
-        // The first four metrics share out all the slots.
-        EventKind::Slots => count.metrics[..4].iter().sum::<u64>() > count.slots / 2,
-        // A small loop need cause none of these.
-        _ => true,
+    /// The general counters that count, while `others` are counted too.
+    fn room_beside(&mut self, others: &[EventKind], kind: EventKind) -> Result<u8, Unusable> {
+        let start = |kind: &EventKind| self.try_start(*kind, Rings::USER);
+        let _held = Vec::from_iter(others.iter().map(start));
+        let mut counters = Vec::from_iter((0..CounterId::MAX_GENERAL).map_while(|_| start(&kind)));
+        let (lap, plausible) = Lap::proving(kind);
+        self.run(lap)?;
+        // Linux hands out the lowest counter first, so none beyond a dead one can be relied on.
+        let counts = counters.iter_mut().map_while(C::read);
+        Ok(counts.take_while(|c| plausible.contains(&c.slots)).count() as u8)
+    }
+
+    /// The events of `kind` in a lap of traps that did not retire in it, and its entries.
+    fn surplus(&mut self, of: Loop, kind: EventKind, rings: Rings) -> Result<[u64; 2], Unusable> {
+        let Some(mut counter) = self.try_start(kind, rings) else {
+            return Ok([0; 2]);
+        };
+        let lap = Lap::new(of, TRAPS);
+        let entries = self.run(lap)?.unwrap_or(0);
+        let retired = lap.retires(kind).filter(|_| rings.user).unwrap_or(0);
+        let count = counter.read().map_or(0, |count| count.slots);
+        Ok([count.saturating_sub(retired), entries])
+    }
+
+    fn excess(&mut self, kind: EventKind, rings: Rings) -> Result<Excess, Unusable> {
+        // KVM does not say in which ring it has entered the guest, so ring 3's own count keeps
+        // whatever the entries add to it.
+        let mut entry = 0;
+        if rings.kernel {
+            let [surplus, entries] = self.surplus(Loop::Cpuid, kind, rings)?;
+            entry = per_trap(surplus, entries);
+        }
+        let [surplus, entries] = self.surplus(Loop::Rdpmc, kind, rings)?;
+        let rdpmc = per_trap(surplus.saturating_sub(entry * entries), TRAPS);
+        Ok(Excess { entry, rdpmc })
     }
 }
 
 impl HostPmu {
-    /// `lap` runs the known guest once, on the calling thread.
-    pub(crate) fn probe(lap: &mut dyn FnMut() -> io::Result<()>) -> Result<Self, Unusable> {
-        use EventKind::{Cycles, Instructions, RefCycles};
+    /// Probes the counters of this machine.
+    pub(crate) fn probe(guest: &mut dyn KnownGuest) -> Result<Self, Unusable> {
         let sys = Path::new("/sys");
         let machine = Machine::find(sys).filter(|_| !Machine::lacks_pmu(sys));
         let machine = machine.ok_or(Unusable::NoPmu)?;
-        let bench = Bench(&machine);
-        let cycles = |rings| bench.event(Cycles, rings).ok_or(Unusable::NoPmu);
-        bench.start(&cycles(Rings::USER)?)?;
-        let mut broken = BTreeMap::new();
-        for (feature, kind) in EVENTS {
-            broken.extend(bench.fault(kind, lap)?.map(|why| (feature, why)));
-            if let Some(why) = broken.get(&Feature::Cycles) {
+        if Machine::hides_cores(sys, crate::sys::is_hybrid()) {
+            return Err(Unusable::Hybrid);
+        }
+        Self::probe_with::<PerfCounter>(machine, guest)
+    }
+
+    pub(super) fn probe_with<C: HostCounter>(
+        machine: Machine,
+        guest: &mut dyn KnownGuest,
+    ) -> Result<Self, Unusable> {
+        use EventKind::{Branches, Cycles, Instructions, RefCycles};
+        let mut bench = Bench::<C> {
+            machine: &machine,
+            guest,
+            laps: 0,
+            counter: PhantomData,
+        };
+        // It stays open, as Linux is slow to open the first event and to close the last.
+        let cycles = bench.event(Cycles, Rings::USER).ok_or(Unusable::NoPmu)?;
+        let _first = C::open(&machine, &cycles, bench.guest.thread())?;
+        let mut broken = HashMap::new();
+        for kind in EVENTS.iter().map(|event| event.1).chain(FURTHER_EVENTS) {
+            broken.extend(bench.fault(kind)?.map(|why| (kind, why)));
+            if let Some(why) = broken.get(&Cycles) {
                 return Err(Unusable::Cycles(why));
             }
         }
+        let works = |kind: &EventKind| !broken.contains_key(kind);
+
+        // Cycles may take a fixed counter, but they are all that is sure to work.
+        let filler = Some(Branches(BranchClass::All)).filter(works);
+        let beside_fixed =
+            bench.room_beside(&[Instructions, Cycles, RefCycles], filler.unwrap_or(Cycles))?;
+        let general = filler.map_or(Ok(beside_fixed), |kind| bench.room_beside(&[], kind))?;
         // The probe sees only the kind of core that it happens to run on.
-        let general = bench.room_beside(&[]);
         let unseen = u8::from(machine.is_hybrid()) * general.saturating_sub(HYBRID_COUNTERS);
-        let beside_fixed = bench.room_beside(&[Instructions, Cycles, RefCycles]);
+
+        let kernel = bench.try_start(Cycles, Rings::ALL).is_some();
+        let mut corrections = Corrections::default();
+        for kind in AFFECTED.into_iter().filter(works) {
+            for (kernel, user) in [(false, true), (true, false), (true, true)] {
+                let rings = Rings { kernel, user };
+                corrections
+                    .0
+                    .push((kind, rings, bench.excess(kind, rings)?));
+            }
+        }
         Ok(Self {
-            kernel: bench.start(&cycles(Rings::ALL)?).is_ok(),
+            kernel,
             general: general - unseen,
             beside_fixed: beside_fixed.saturating_sub(unseen),
             broken,
+            corrections,
             machine,
         })
-    }
-
-    #[cfg(test)]
-    pub(crate) fn flawless(identity: Identity) -> Self {
-        let pmus = vec![4; 1 + usize::from(identity.is_hybrid())];
-        Self {
-            machine: Machine { identity, pmus },
-            kernel: true,
-            general: 6,
-            beside_fixed: 6,
-            broken: BTreeMap::new(),
-        }
-    }
-
-    /// The counters that the guest's events can have, laid out as in IA32_PERF_GLOBAL_CTRL.
-    pub(super) fn available(&self) -> u64 {
-        let general = (1 << self.general) - 1;
-        if self.machine.identity.vendor != Vendor::Intel {
-            return general;
-        }
-        // What holds a fixed counter for long is the NMI watchdog, which counts cycles.
-        let cycles = u64::from(self.beside_fixed >= self.general) * fixed(1);
-        general | fixed(0) | cycles | fixed(2) | fixed(3)
-    }
-
-    /// Why `guest` cannot have `feature`, if that is an event and it cannot.
-    pub(crate) fn why_not(
-        &self,
-        feature: Feature,
-        guest: Identity,
-        policy: &EventPolicy,
-    ) -> Option<&'static str> {
-        let (_, kind) = EVENTS.iter().find(|event| event.0 == feature)?;
-        let shallow = self.machine.generation().metrics < guest.generation().metrics;
-        if let Some(why) = self.broken.get(&feature) {
-            Some(why)
-        } else if feature == Feature::Topdown && shallow {
-            Some("the host's processor has fewer top-down metrics than this model")
-        } else {
-            (!policy.allows_kind(*kind)).then_some("the event policy leaves it out")
-        }
-    }
-
-    /// What the counters and the tracer back for `guest`.
-    pub(crate) fn backing(&self, guest: Identity, policy: &EventPolicy) -> Backing {
-        let works = |feature: &Feature| self.why_not(*feature, guest, policy).is_none();
-        let events = EVENTS.iter().map(|event| event.0).filter(works);
-        Backing {
-            features: events.chain([Feature::Precise, Feature::Lbr]).collect(),
-            general_counters: match guest.vendor {
-                Vendor::Intel => self.beside_fixed,
-                Vendor::Amd => self.general,
-            },
-        }
-    }
-
-    /// What a reader of `guest`'s numbers has to know.
-    pub(crate) fn notes(&self, guest: Identity, policy: &EventPolicy) -> Vec<String> {
-        let mut notes = vec![
-            format!("an event outside the policy `{policy}` reads zero"),
-            "precise memory events are paced by all loads or stores, or else by cycles".into(),
-        ];
-        if !self.kernel {
-            notes.push(format!("only ring 3 is counted: {PERMISSION_CURE}"));
-        }
-        if !self.machine.shares_codes_with(guest) {
-            notes.push("the host's cores are not this model's, so its own events read zero".into());
-        }
-        notes
     }
 }

@@ -7,7 +7,7 @@ use kvm_ioctls::Kvm;
 
 use crate::counting::hardware::HostPmu;
 use crate::kvm::error::Error;
-use crate::kvm::trial::{CODE, Trial};
+use crate::kvm::trial::{CODE, DATA, Trial};
 use crate::sample::{Branch, Level, MemoryOp, Ring, Sample};
 use crate::sampling::records::{
     EventSpec, Fields, HostSampler, HostSamplers, ProvenSamplers, SamplingEvent,
@@ -27,7 +27,6 @@ const LOAD: u64 = CODE;
 const STORE: u64 = CODE + 3;
 const JUMP: (u64, u64) = (CODE + 7, CODE + 10);
 const LOOP: (u64, u64) = (CODE + 12, CODE);
-const DATA: u64 = CODE + 0x1000;
 /// R8 holds this plus 8, and so on up to R15.
 const PLANTED: u64 = 0x5eed_0000_0000_0000;
 /// About a millisecond, and a hundred samples.
@@ -100,7 +99,8 @@ fn examine(
     let regs = kvm_regs {
         rbx: DATA, rcx: ROUNDS, r8, r9, r10, r11, r12, r13, r14, r15, ..kvm_regs::default()
     };
-    let mut trial = Trial::in_ring_3(kvm, &PROGRAM, regs)?;
+    let mut trial = Trial::new(kvm)?;
+    trial.start_in_ring_3(&PROGRAM, regs)?;
     if let Err(error) = channel.start() {
         return Ok(Err(format!("starting it gives: {error}")));
     }

@@ -90,7 +90,7 @@ pub(super) fn interpret(sampler: HostSampler, host: HostSample, errata: Errata) 
 #[derive(Debug)]
 pub(crate) struct SamplingEvent {
     spec: EventSpec,
-    errata: Errata,
+    samplers: HostSamplers,
     ring: RingBuffer,
     event: PerfEvent,
     leader: Option<PerfEvent>,
@@ -98,12 +98,13 @@ pub(crate) struct SamplingEvent {
 
 impl SamplingEvent {
     pub(crate) fn open(samplers: &HostSamplers, spec: EventSpec, pages: usize) -> io::Result<Self> {
-        let leader = spec.leader_attr().map(|a| PerfEvent::open(a, 0, None));
+        let thread = samplers.stand_in.unwrap_or(0);
+        let leader = spec.leader_attr().map(|a| PerfEvent::open(a, thread, None));
         let leader = leader.transpose()?;
-        let event = PerfEvent::open(spec.attr(), 0, leader.as_ref())?;
+        let event = PerfEvent::open(spec.attr(), thread, leader.as_ref())?;
         Ok(Self {
             spec,
-            errata: samplers.errata,
+            samplers: *samplers,
             ring: RingBuffer::map(&event, pages)?,
             event,
             leader,
@@ -141,8 +142,9 @@ impl SamplingEvent {
         let whole = self.ring.drain(|record| {
             stats.records_lost = stats.records_lost.saturating_add(record.lost());
             throttled |= record.header.kind == PERF_RECORD_THROTTLE;
-            if let Some(host) = layout.parse(record) {
-                match interpret(self.spec.sampler, host, self.errata) {
+            if let Some(mut host) = layout.parse(record) {
+                host.in_guest |= self.samplers.stand_in.is_some();
+                match interpret(self.spec.sampler, host, self.samplers.errata) {
                     Some(sample) => visit(sample),
                     None => stats.records_withheld += 1,
                 }

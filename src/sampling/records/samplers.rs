@@ -74,6 +74,8 @@ pub(crate) struct HostSamplers {
     loads: Option<u64>,
     loads_leader: Option<u64>,
     stores: Option<u64>,
+    /// In tests, the process whose own code is sampled in place of this thread's guest.
+    pub(super) stand_in: Option<libc::pid_t>,
 }
 
 /// The raw encoding of an event such as `event=0xcd,umask=0x1,ldlat=3`.
@@ -99,6 +101,7 @@ impl HostSamplers {
             loads: event("mem-loads"),
             loads_leader: event("mem-loads-aux"),
             stores: event("mem-stores"),
+            stand_in: None,
         }
     }
 
@@ -182,6 +185,7 @@ impl HostSamplers {
             loads: encoding("event=0xcd,umask=0x1,ldlat=3\n"),
             loads_leader: encoding("event=0x03,umask=0x82\n"),
             stores: encoding("event=0xcd,umask=0x2\n"),
+            stand_in: None,
         }
     }
 }

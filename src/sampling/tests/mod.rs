@@ -94,7 +94,8 @@ impl Guest {
             device: &mut self.device,
             source: &mut self.source,
         };
-        self.wait = (self.sampler).stopped(why == Stop::Kick, guest, &mut *self.tracer);
+        let fair = CounterId::all().filter(|_| why == Stop::Kick).collect();
+        self.wait = (self.sampler).stopped(fair, guest, &mut *self.tracer);
     }
 
     fn write(&mut self, index: u32, value: u64) {

@@ -58,6 +58,12 @@ fn throttling_is_found_among_samples_as_the_ring_wraps() {
             head += u64::from(size);
         }
         write(field!(data_head), &head.to_le_bytes());
-        assert_eq!([page.take_throttles(), page.take_throttles()], [1, 0]);
+        let logs = [page.take_log(), page.take_log()];
+        assert_eq!(
+            logs.map(|log| [log.overflows, log.throttles]),
+            [[1; 2], [0; 2]]
+        );
     }
+    write(field!(data_head), &(head + 8192).to_le_bytes());
+    assert_eq!(page.take_log().throttles, 1, "records were overwritten");
 }

@@ -73,7 +73,6 @@ fn on_ibs(plan: Plan, model: &str, perf: &str) -> Plan {
     }
     let amd = ScriptedHost {
         cpu: [2, 0x19, 0x11],
-        script: "fixed=0,counters=6",
         ..ScriptedHost::default()
     };
     plan.host(host(amd, &script))

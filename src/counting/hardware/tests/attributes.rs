@@ -21,7 +21,7 @@ fn check(guest: Model, precise: bool, table: &[(u64, [u64; 8])]) {
         let mut program = program(guest, *bits);
         program.precise = precise;
         let config = |host: &Machine| {
-            let attr = host.translate(guest, &program).map(|e| e.leader(4));
+            let attr = host.translate(guest, &program).map(|e| leader(host, &e));
             assert!(attr.is_none_or(|attr| attr.precise_ip() == 0));
             attr.map_or(NO, |attr| attr.config)
         };
@@ -113,7 +113,10 @@ fn rings_and_extra_msrs_reach_a_pinned_guest_only_event() {
             let mut program = program(spr, bits);
             program.event.selector.extra = Some(extra);
             program.rings = Rings { kernel, user };
-            let attr = machine(spr).translate(spr, &program).unwrap().leader(4);
+            let attr = leader(
+                &machine(spr),
+                &machine(spr).translate(spr, &program).unwrap(),
+            );
             let config1 = attr.config1;
             assert_eq!((attr.type_, attr.config, config1), (4, bits, extra));
             assert_eq!(attr.exclude_kernel() == 0, kernel);
@@ -129,7 +132,7 @@ fn slots_lead_the_guests_metrics_and_none_of_them_samples() {
     for (model, metrics) in [(Model::Icx, 4), (Model::Spr, 8)] {
         let (host, guest) = (machine(Model::Spr.identity()), model.identity());
         let event = host.translate(guest, &program(guest, 0x400)).unwrap();
-        let group = Vec::from_iter([event.leader(4)].into_iter().chain(event.members(4)));
+        let group = Vec::from_iter([leader(&host, &event)].into_iter().chain(event.members(4)));
         let configs = [0x400].into_iter().chain((0x8000..).step_by(0x100));
         assert_eq!(group.len(), 1 + metrics);
         for (attr, config) in group.iter().zip(configs) {
@@ -148,11 +151,46 @@ fn a_hybrid_host_gets_only_what_both_its_cores_know() {
     for guest in [identity, Model::Spr.identity()] {
         let config = |bits| {
             let event = host.translate(guest, &program(guest, bits))?;
-            Some((event.leader(10).type_, event.leader(10).config))
+            let attr = event.leader(host.cores().last()?);
+            Some((attr.type_, attr.config))
         };
         for (bits, expected) in [(0x100, 0xc0), (0x200, 0x3c), (0x300, 0x300), (0x13c, 0x300)] {
             assert_eq!(config(bits), Some((10, expected)));
         }
         assert_eq!([0x400, 0x1d1].map(config), [None, None]);
     }
+}
+
+#[test]
+fn each_core_of_a_hybrid_host_gets_its_own_encoding_of_a_kind_of_branch() {
+    let configs = |model, guest: Model, bits| {
+        let (identity, pmus) = (cpu(Vendor::Intel, 6, model), vec![4, 10]);
+        let (host, guest) = (Machine { identity, pmus }, guest.identity());
+        let event = host.translate(guest, &program(guest, bits));
+        Vec::from_iter(
+            host.cores()
+                .filter_map(|core| Some(event?.leader(core).config)),
+        )
+    };
+    // Raptor Lake, Meteor Lake, Arrow Lake and Panther Lake.
+    for (model, conditional) in [
+        (0xb7, [0x11c4, 0x7ec4]),
+        (0xaa, [0x11c4, 0x7ec4]),
+        (0xc6, [0x100_0000_11c4, 0x7ec4]),
+        (0xcc, [0x07c4, 0x07c4]),
+    ] {
+        for (guest, bits) in [
+            (Model::Spr, 0x11c4),
+            (Model::Srf, 0x7ec4),
+            (Model::Zen4, 0xd1),
+        ] {
+            assert_eq!(configs(model, guest, bits), conditional, "{model:#x}");
+        }
+    }
+    assert_eq!(
+        configs(0x97, Model::Spr, 0x200_20c4),
+        [0x200_20c4, 0x200_c0c4]
+    );
+    // Gracemont cannot count the branches that are not taken.
+    assert_eq!(configs(0x97, Model::Spr, 0x10c4), [0; 0]);
 }

@@ -23,6 +23,7 @@ fn sysfs_names_the_processor_and_its_core_pmus() {
         identity("/sys".as_ref()).map(|found| (found.0, found.1))
     );
     assert!(!Machine::lacks_pmu(sys));
+    assert!(Machine::hides_cores(sys, true) && !Machine::hides_cores(sys, false));
 
     let alias = "cpu:type:x86,ven0000fam0006mod00B7:feature:,0000,0001\n";
     write("devices/system/cpu/modalias", alias);
@@ -31,5 +32,6 @@ fn sysfs_names_the_processor_and_its_core_pmus() {
     write("bus/event_source/devices/cpu_core/type", "4\n");
     write("bus/event_source/devices/cpu_atom/type", "10\n");
     assert!(!Machine::lacks_pmu(sys));
+    assert!(!Machine::hides_cores(sys, true));
     assert_eq!(identity(sys), Some((6, 0xb7, vec![4, 10])));
 }

@@ -20,6 +20,7 @@ fn a_counter_runs_only_while_enabled_and_reads_the_same_on_any_thread() {
         pmus: vec![1, 1],
     };
     let event = HostEvent {
+        kind: EventKind::Other,
         selector: Selector::default(),
         rings: Rings::USER,
         metrics: 0,
@@ -33,7 +34,7 @@ fn a_counter_runs_only_while_enabled_and_reads_the_same_on_any_thread() {
     let count = counter.read().unwrap().slots;
     let elsewhere = std::thread::scope(|s| s.spawn(|| counter.read().unwrap()).join().unwrap());
     assert!(count > 0 && elsewhere.slots == count);
-    assert_eq!(counter.take_throttles(), 0);
+    assert_eq!(counter.take_log(), Some(Default::default()));
 }
 
 #[test]

@@ -6,8 +6,10 @@ mod attributes;
 mod files;
 mod kernel;
 mod pacing;
+mod probe;
+mod real_pmu;
 
-use std::collections::BTreeMap;
+use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::machine::Machine;
 use super::*;
@@ -32,11 +34,10 @@ fn machine(identity: Identity) -> Machine {
 /// A host on which every event works.
 fn host(identity: Identity) -> HostPmu {
     HostPmu {
-        machine: machine(identity),
-        kernel: true,
         general: 8,
         beside_fixed: 8,
-        broken: BTreeMap::new(),
+        machine: machine(identity),
+        ..HostPmu::flawless(identity)
     }
 }
 
@@ -55,6 +56,11 @@ fn program(guest: Identity, bits: u64) -> Program {
         rings: Rings::ALL,
         precise: false,
     }
+}
+
+/// The attributes of `event` on the first kind of core that `machine` has.
+fn leader(machine: &Machine, event: &HostEvent) -> perf_event_attr {
+    event.leader(machine.cores().next().unwrap())
 }
 
 #[test]
@@ -80,18 +86,27 @@ fn a_policy_reads_as_users_type_it_and_prints_as_it_reads() {
 #[test]
 fn a_policy_allows_what_it_names() {
     use Model::{Icx, Spr, Srf, Zen4};
-    let table: [(_, _, &[u64], &[u64]); 7] = [
+    let table: [(_, _, &[u64], &[u64]); 10] = [
         (
             "default",
             Spr,
             &[
                 0x100, 0x200, 0x300, 0x400, 0x412e, 0x1a4, 0x10ad, 0x1cd, 0x8203, 0x100_00c0,
             ],
-            &[0x01d1, 0x012a, 0x11c4, 0x023c],
+            &[0x01d1, 0x012a, 0x01cb, 0x023c],
         ),
         ("default", Icx, &[0x104_010d, 0x82d0], &[0x01b7, 0x013c]),
         ("default", Srf, &[0x71, 0x74, 0x5d0], &[0x0174]),
         ("default", Zen4, &[0x76, 0x964, 0x1_0000_01a0], &[0x1a0]),
+        // What rr, AutoFDO and PAPI count.
+        (
+            "default",
+            Spr,
+            &[0x11c4, 0x01c4, 0x20c4, 0x80c4, 0x11c5, 0x01c7, 0x21d0],
+            &[0x11d0],
+        ),
+        ("default", Zen4, &[0xd1, 0x0825, 0xc4, 0xff03], &[0x2c]),
+        ("branches", Srf, &[0xc4, 0x7ec4, 0xc0c4], &[0xc5, 0xebc4]),
         ("cycles,r01d1", Spr, &[0x200, 0x3c, 0x1d1], &[0x100, 0x2d1]),
         ("memory", Spr, &[0x81d0, 0x2cd], &[0x400, 0x10ad]),
         ("all", Spr, &[0x012a, 0xc0], &[]),

@@ -2,6 +2,8 @@
 
 //! The source's use of host events and of its timer, with a kernel and a clock that are made up.
 
+mod corrections;
+mod deferred;
 mod migration;
 
 use std::cell::RefCell;
@@ -20,6 +22,7 @@ struct State {
     period: u64,
     /// The count at its next overflow.
     next: Option<u64>,
+    overflowed: bool,
     calls: u64,
 }
 
@@ -34,6 +37,18 @@ fn sum(mut visit: impl FnMut(&mut State) -> u64) -> u64 {
     OPENED.with_borrow(|opened| {
         let open = opened.iter().filter(|state| Arc::strong_count(state) > 1);
         open.map(|state| visit(&mut state.lock().unwrap())).sum()
+    })
+}
+
+/// Lets each counter see `events`. Returns the host's overflows.
+fn count(events: u64) -> u64 {
+    sum(|state| {
+        state.count += events * u64::from(state.enabled && !state.lost);
+        let over = state.next.and_then(|next| state.count.checked_sub(next));
+        let overflows = over.map_or(0, |over| 1 + over / state.period);
+        state.next = state.next.map(|next| next + overflows * state.period);
+        state.overflowed |= overflows != 0;
+        overflows
     })
 }
 
@@ -58,7 +73,10 @@ impl HostCounter for Fake {
     }
 
     fn set_period(&mut self, period: u64) -> io::Result<()> {
-        self.call(|state| (state.period, state.next) = (period, Some(state.count + period)))
+        self.call(|state| {
+            (state.period, state.next) = (period, Some(state.count + period));
+            state.overflowed = false;
+        })
     }
 
     fn read(&mut self) -> Option<Topdown> {
@@ -67,8 +85,12 @@ impl HostCounter for Fake {
         (!state.lost).then_some(Topdown { slots, metrics })
     }
 
-    fn take_throttles(&mut self) -> u64 {
-        0
+    fn has_overflowed(&self) -> bool {
+        self.0.lock().unwrap().overflowed
+    }
+
+    fn take_log(&mut self) -> Option<crate::sys::Log> {
+        None
     }
 }
 
@@ -83,12 +105,16 @@ fn general(number: u32) -> CounterId {
 
 impl Rig {
     fn new() -> Self {
+        Self::on(host(Model::Spr.identity()))
+    }
+
+    fn on(host: HostPmu) -> Self {
         let spr = Model::Spr.identity();
         // The signal is ignored, unless a handler is set.
         let kick = Kick::of_this_thread(libc::SIGURG);
         let source = Hardware::new(
             kick,
-            Arc::new(host(spr)),
+            Arc::new(host),
             spr,
             "all".parse().unwrap(),
             EventWarnings::of(Model::Spr),
@@ -107,6 +133,7 @@ impl Rig {
     fn reload(&mut self, id: CounterId, period: u64) {
         let total = self.source.total(id);
         self.source.overflow_at(id, Some(total + period));
+        self.source.expect_spacing(id, period);
     }
 
     fn stop(&mut self, id: CounterId) {
@@ -117,13 +144,7 @@ impl Rig {
     /// Runs the guest for `time`, in which each counter sees `events`. Returns the host's overflows.
     fn run(&mut self, time: Duration, events: u64) -> u64 {
         self.source.entering(self.now, false).unwrap();
-        let overflows = sum(|state| {
-            state.count += events * u64::from(state.enabled && !state.lost);
-            let over = state.next.and_then(|next| state.count.checked_sub(next));
-            let overflows = over.map_or(0, |over| 1 + over / state.period);
-            state.next = state.next.map(|next| next + overflows * state.period);
-            overflows
-        });
+        let overflows = count(events);
         self.now += time;
         self.source.exited(self.now);
         overflows
@@ -159,7 +180,8 @@ fn an_overflow_whose_kick_found_the_counter_stopped_kicks_again() {
     assert!(!rig.source.kicked(Ring::Kernel));
     assert_eq!(rig.timer(), None);
     rig.source.overflow_at(general(0), Some(1_000_000));
-    assert_eq!(rig.timer(), Some(LEAST_BACKOFF));
+    assert_eq!(rig.run(MS, SECOND_PERIOD), 1);
+    assert!(rig.source.kicked(Ring::User));
 }
 
 #[test]
@@ -175,6 +197,8 @@ fn an_unserved_overflow_kicks_ever_less_often_but_never_stops() {
         assert!(next > wait || next == MOST_BACKOFF);
         wait = next;
         assert_eq!(rig.run(wait, 1_000_000), 0);
+        assert!(!rig.source.kicked(Ring::Kernel));
+        assert_eq!(rig.run(MS, 1_000), 1);
     }
     rig.source.defer(30 * MS);
     assert_eq!(rig.timer(), Some(30 * MS));
@@ -201,7 +225,49 @@ fn a_short_period_ends_although_nobody_passes_its_kick_on() {
     let mut rig = Rig::new();
     rig.start(general(0), 0xc4, 100);
     assert_eq!(rig.run(MS, 100), 1);
-    assert_eq!(rig.run(MS, 1_000_000), 0);
+    rig.source.entering(rig.now, true).unwrap();
+    assert_eq!(sum(|state| state.period), ENDLESS);
+}
+
+#[test]
+fn a_deferred_overflow_waits_for_its_own_event_through_any_other_kick() {
+    let mut rig = Rig::new();
+    let (rare, other) = (general(0), general(1));
+    rig.start(rare, 0xc5, 10);
+    assert_eq!(rig.run(MS, 10), 1);
+    assert!(rig.source.kicked(Ring::User));
+    rig.source.defer(5 * MS);
+    rig.run(5 * MS, 3);
+    // The timer, and then nine timer ticks at which Linux stops and starts the counter.
+    for _ in 0..9 {
+        assert!(!rig.source.kicked(Ring::User));
+        assert_eq!(rig.run(MS, 1), 0);
+        rig.source.overflow_at(rare, None);
+        rig.source.entering(rig.now, false).unwrap();
+        rig.source.overflow_at(rare, Some(10));
+    }
+    assert_eq!(rig.run(MS, SHORTEST_PERIOD), 1);
+    assert!(rig.source.kicked(Ring::User));
+    assert_eq!(rig.source.at_their_events(), CounterSet::of(rare));
+
+    // It stays due, and another counter's kick is not its own.
+    rig.start(other, 0xc4, 5);
+    rig.source.defer(MS);
+    rig.run(MS, 0);
+    assert_eq!(rig.run(MS, 5), 1);
+    assert!(rig.source.kicked(Ring::User));
+    assert_eq!(rig.source.at_their_events(), CounterSet::of(other));
+}
+
+#[test]
+fn a_kick_that_a_trace_has_swallowed_starts_no_sample_later() {
+    let mut rig = Rig::new();
+    rig.start(general(0), 0xc4, 1_000_000);
+    rig.source.entering(rig.now, true).unwrap();
+    assert_eq!(count(1_000_000), 1);
+    rig.source.exited(rig.now);
+    rig.run(MS, 0);
+    assert!(!rig.source.kicked(Ring::User));
 }
 
 #[test]

@@ -6,6 +6,8 @@
 mod file;
 #[cfg(feature = "host-records")]
 mod host;
+#[cfg(feature = "host-records")]
+mod real_pmu;
 
 use std::time::Instant;
 
