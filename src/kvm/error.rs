@@ -23,7 +23,7 @@ pub enum Error {
         /// The system's error.
         source: io::Error,
     },
-    /// This host's KVM cannot support the device.
+    /// This host's KVM, or this build, cannot support the device.
     #[error("{problem}: {cure}")]
     #[non_exhaustive]
     Unsupported {

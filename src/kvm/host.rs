@@ -125,6 +125,8 @@ impl Host {
         cpuid: &CpuId,
         config: &Config,
     ) -> Result<(Profile, Offer, RecordSource), Error> {
+        #[cfg(feature = "tracer")]
+        super::decoder::check()?;
         let identity = (config.model.map(Model::identity))
             .or_else(|| identity_of(&leaves_of(cpuid)))
             .ok_or(Error::Cpuid(

@@ -9,6 +9,8 @@ mod confidential;
 mod config;
 mod cpuid;
 mod debug;
+#[cfg(feature = "tracer")]
+mod decoder;
 mod detour;
 mod doorbell;
 mod entries;

@@ -61,6 +61,8 @@ impl Findings {
 impl Config {
     /// Finds the faults that need no host to be found, as [`VmPmu::new`](crate::VmPmu::new) would.
     pub fn check(&self) -> Result<(), Error> {
+        #[cfg(feature = "tracer")]
+        super::decoder::check()?;
         #[cfg(not(feature = "tracer"))]
         if self.counters == Some(Counters::Exact) {
             return Err(super::error::EXACT_NOT_BUILT);

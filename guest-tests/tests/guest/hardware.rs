@@ -2,6 +2,7 @@
 
 //! The `hardware` source under a real guest, on the scripted host.
 
+mod decoder;
 mod drivers;
 
 use serde_json::Value;
