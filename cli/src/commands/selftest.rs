@@ -24,7 +24,7 @@ use crate::image::{MIB, kernel_args, least_memory};
 use crate::output::{self, Output};
 use crate::protocol::timeout::Timeout;
 use crate::protocol::{Encoder, Kind, Receiver, Sink, Stream};
-use crate::selftest::guest::case_name;
+use crate::selftest::guest::{HostFigures, case_name};
 use crate::selftest::required;
 use crate::selftest::settings::Settings;
 use crate::selftest::tap::Results;
@@ -157,22 +157,32 @@ fn boot_plan(mut plan: Plan, sink: &mut dyn Sink) -> Result<()> {
     let host = vm_pmu::Host::probe(&kvm)?;
     let offer = host.offer(&cpuid, &plan.guest.pmu.config_on(&host, &cpuid))?;
     let cases = plan.cases.iter().map(|name| case_name(name));
+    let mut own = HostFigures::default();
+    if offer.counters == Counters::Hardware {
+        own = HostFigures::measure(|case| {
+            plan.cases.is_empty() || plan.cases.iter().any(|c| c == case)
+        })?;
+    }
+    let mut require = required::cases(offer.model, offer.counters, offer.features);
+    require.retain(|case| !own.idle_cases.contains(case));
     let settings = Settings {
         exact: offer.counters == Counters::Exact,
         unbacked: offer.unhidden.iter().collect(),
-        require: required::cases(offer.model, offer.counters, offer.features),
+        require,
+        host: own.figures,
         cases: cases.collect::<Result<_>>()?,
         mailbox: true,
     };
     // Ours come first, so that the user's own words win.
     plan.guest.kernel_args = format!("{settings} {}", plan.guest.kernel_args);
     let ran = vmm::run(plan.guest, sink);
-    let described = Stream(sink, Kind::Stdout).write_all(describe_host(&offer)?.as_bytes());
+    let description = describe_host(&offer, host.trap_cost(), own.notes)?;
+    let described = Stream(sink, Kind::Stdout).write_all(description.as_bytes());
     ran.and(described.map_err(Into::into))
 }
 
 /// What a bug report needs to say about the host, as TAP comments.
-fn describe_host(offer: &Offer) -> Result<String> {
+fn describe_host(offer: &Offer, trap_cost: Duration, notes: Vec<String>) -> Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
     let cpu = |key: &str| {
         let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
@@ -197,12 +207,30 @@ fn describe_host(offer: &Offer) -> Result<String> {
             cpu("microcode")
         ),
         format!(
-            "host kernel: {}, perf_event_paranoid {}",
+            "host kernel: {}, perf_event_paranoid {}, nmi_watchdog {}, {}; a trap takes {trap_cost:.1?}",
             setting("/proc/sys/kernel/osrelease").trim(),
-            setting("/proc/sys/kernel/perf_event_paranoid").trim()
+            setting("/proc/sys/kernel/perf_event_paranoid").trim(),
+            setting("/proc/sys/kernel/nmi_watchdog").trim(),
+            if cpu("flags").contains(" hypervisor") {
+                "itself a guest"
+            } else {
+                "on bare metal"
+            }
         ),
         format!("backed: {:?}", offer.features),
     ];
-    lines.extend(offer.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(
+        offer
+            .missing
+            .iter()
+            .map(|(feature, why)| format!("no {feature}: {why}")),
+    );
+    lines.extend(
+        offer
+            .notes
+            .iter()
+            .chain(&notes)
+            .map(|note| format!("note: {note}")),
+    );
     Ok(lines.iter().flat_map(|line| ["# ", line, "\n"]).collect())
 }

@@ -11,6 +11,7 @@ pub fn cases(model: Option<Model>, counters: Counters, features: Features) -> Ve
     let has = |feature| features.contains(feature);
     let fixed = |number| model.is_some_and(|model| number < model.fixed_counters());
     let pebs = has(Feature::Precise) && model.is_some_and(Model::has_pebs);
+    let hardware = counters == Counters::Hardware;
     let is_required = |name: &&str| match *name {
         "ref-cycles" | "fixed-2" => fixed(2) && has(Feature::RefCycles),
         "instructions" => has(Feature::Instructions),
@@ -36,6 +37,11 @@ pub fn cases(model: Option<Model>, counters: Counters, features: Features) -> Ve
         "lbr-mispredict" => has(Feature::LbrMispredict),
         "lbr-cycles" => has(Feature::LbrCycles),
         "lbr-counters" => has(Feature::LbrCounters),
+        "host-counts" | "host-cost" => hardware,
+        "host-overflows" => hardware && has(Feature::Instructions),
+        "host-constraints" => hardware && has(Feature::Branches),
+        "host-topdown" => hardware && fixed(3) && has(Feature::Topdown),
+        "host-records" => hardware && model.is_some() && has(Feature::Precise),
         _ => true,
     };
     CASES

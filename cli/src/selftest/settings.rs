@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use vm_pmu::Feature;
 
 use super::skip::Skip;
@@ -22,6 +22,8 @@ pub struct Settings {
     pub require: Vec<&'static str>,
     /// The cases to run, or none for all.
     pub cases: Vec<&'static str>,
+    /// The figures that the host's own perf gives, by name.
+    pub host: Vec<(String, u64)>,
     /// Also report through our own VMM's mailbox.
     pub mailbox: bool,
 }
@@ -45,6 +47,7 @@ impl Settings {
                 }
                 ("require", _) => settings.require = list.map(case_name).collect::<Result<_>>()?,
                 ("cases", _) => settings.cases = list.map(case_name).collect::<Result<_>>()?,
+                ("host", _) => settings.host = list.map(figure).collect::<Result<_>>()?,
                 _ => bail!("unknown parameter {PREFIX}{word}"),
             }
         }
@@ -59,12 +62,26 @@ impl Settings {
     }
 }
 
+/// Reads `NAME:NUMBER`.
+fn figure(word: &str) -> Result<(String, u64)> {
+    let figure = word.split_once(':');
+    let figure = figure.and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
+    figure.with_context(|| format!("`{word}` in {PREFIX}host is not NAME:NUMBER"))
+}
+
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let unbacked = Vec::from_iter(self.unbacked.iter().map(|feature| feature.name()));
         write!(f, "{PREFIX}unbacked={}", unbacked.join(","))?;
         for (name, list) in [("require", &self.require), ("cases", &self.cases)] {
             write!(f, " {PREFIX}{name}={}", list.join(","))?;
+        }
+        if !self.host.is_empty() {
+            let figures = self
+                .host
+                .iter()
+                .map(|(name, value)| format!("{name}:{value}"));
+            write!(f, " {PREFIX}host={}", Vec::from_iter(figures).join(","))?;
         }
         for (name, set) in [("exact", self.exact), ("mailbox", self.mailbox)] {
             if set {
@@ -94,6 +111,7 @@ mod tests {
             unbacked: Feature::ALL.into(),
             require: vec!["cycles", "overflow"],
             cases: vec!["fixed-0"],
+            host: vec![("fe-bound".into(), 120), ("cycles".into(), 0)],
             mailbox: true,
         };
         for settings in [full, Settings::default()] {

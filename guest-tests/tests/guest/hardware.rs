@@ -4,6 +4,7 @@
 
 mod decoder;
 mod drivers;
+mod selftest;
 
 use serde_json::Value;
 use vm_pmu_guest_tests::{Run, ScriptedHost, Suite, read_text};

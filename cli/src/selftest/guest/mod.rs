@@ -17,8 +17,8 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::system::{RebootCommand, reboot, uname};
 
-pub use self::cases::CASES;
 use self::cases::Case;
+pub use self::cases::{CASES, HostFigures};
 pub use self::claims::has_driver;
 use self::measure::move_to;
 use super::settings::Settings;

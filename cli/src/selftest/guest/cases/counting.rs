@@ -129,14 +129,22 @@ pub fn cache_misses(settings: &Settings) -> Result<String> {
     check_mishap(settings, PERF_COUNT_HW_CACHE_MISSES, MISS)
 }
 
+/// The slots, and their four shares.
+pub fn topdown_group() -> Result<Vec<Attr>> {
+    let names = [
+        "slots",
+        "topdown-retiring",
+        "topdown-bad-spec",
+        "topdown-fe-bound",
+        "topdown-be-bound",
+    ];
+    names.into_iter().map(claims::named_event).collect()
+}
+
 /// The four shares add up to the slots, and some slots retire.
 pub fn topdown(settings: &Settings) -> Result<String> {
     settings.backed(Feature::Topdown)?;
-    let mut attrs = vec![claims::named_event("slots")?];
-    for share in ["retiring", "bad-spec", "fe-bound", "be-bound"] {
-        attrs.push(claims::named_event(&format!("topdown-{share}"))?);
-    }
-    let counts = count(settings, &attrs, SPIN)?.counts;
+    let counts = count(settings, &topdown_group()?, SPIN)?.counts;
     let (slots, shares) = (counts[0], &counts[1..]);
     let seen = format!("{slots} slots, shared as {shares:?}");
     let excess = shares.iter().sum::<u64>().abs_diff(slots);

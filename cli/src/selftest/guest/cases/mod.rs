@@ -4,18 +4,20 @@
 
 mod branches;
 mod counting;
+mod host;
 mod overflow;
 mod precise;
 mod rdpmc;
 
 use anyhow::Result;
 
+pub use self::host::HostFigures;
 use crate::selftest::settings::Settings;
 
 pub type Case = fn(&Settings) -> Result<String>;
 
 /// Every case by name, in the order in which they run.
-pub const CASES: [(&str, Case); 40] = [
+pub const CASES: [(&str, Case); 46] = [
     ("driver", counting::driver),
     ("cycles", counting::cycles),
     ("ref-cycles", counting::ref_cycles),
@@ -56,4 +58,10 @@ pub const CASES: [(&str, Case); 40] = [
     ("lbr-mispredict", branches::mispredict),
     ("lbr-cycles", branches::cycles),
     ("lbr-counters", branches::counters),
+    ("host-counts", host::compare::<0>),
+    ("host-overflows", host::compare::<1>),
+    ("host-constraints", host::compare::<2>),
+    ("host-topdown", host::compare::<3>),
+    ("host-records", host::compare::<4>),
+    ("host-cost", host::compare::<5>),
 ];

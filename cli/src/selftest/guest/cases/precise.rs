@@ -24,10 +24,10 @@ const GENERAL: u64 = 1 | 0b1000_0111 << 16;
 const XMM: u64 = 0xffff_ffff << 32;
 
 /// Intel's events for every load and every store, since Haswell.
-const ALL_LOADS: u64 = 0x81d0;
+pub const ALL_LOADS: u64 = 0x81d0;
 const ALL_STORES: u64 = 0x82d0;
 
-fn ibs(settings: &Settings, pmu: &str, fields: u32) -> Result<Attr> {
+pub fn ibs(settings: &Settings, pmu: &str, fields: u32) -> Result<Attr> {
     claimed(claims::has_driver(pmu), "IBS")?;
     settings.backed(Feature::Precise)?;
     let attr = event::attr(claims::number(&format!("{pmu}/type")), 0);
