@@ -26,6 +26,7 @@ fi
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-32}
 if [[ ${1:-} == --long ]]; then
     shift
-    set -- --ignored "$@"
+    # The guest tests run `real_pmu` where there is a PMU.
+    set -- --ignored --skip ::real_pmu:: "$@"
 fi
 exec cargo test --locked --workspace --no-fail-fast -- "$@"
