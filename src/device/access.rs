@@ -122,7 +122,8 @@ impl Device {
                 }
             }
             Register::StatusClear(writable) if value & !writable == 0 => {
-                self.change_status(self.flags & !value, value, source, Counter::acknowledge);
+                let seen = value & !global_bits(self.deferred(source));
+                self.change_status(self.flags & !value, seen, source, Counter::acknowledge);
             }
             Register::StatusSet(writable) if value & !writable == 0 => {
                 let flags = self.flags | value & self.status_flags();
@@ -158,7 +159,15 @@ impl Device {
             Vendor::Intel => CounterSet::default(),
             Vendor::Amd => self.withheld_status(),
         };
-        self.flags | global_bits(overflowed) & !global_bits(withheld)
+        self.flags
+            | global_bits(overflowed) & !global_bits(withheld) & !global_bits(self.deferred(source))
+    }
+
+    /// The counters whose overflow waits for one of their own events. Until then the guest neither
+    /// sees nor clears their status bits, or its handler would sample them at another's interrupt.
+    fn deferred(&self, source: &dyn Source) -> CounterSet {
+        let waits = |c: &Counter| c.progress().due.is_some() && c.progress().unannounced;
+        (self.counters).matching(|c| waits(c) && source.kicks_at_events())
     }
 
     /// The status bits that an AMD guest does not see yet, because their interrupt is held back.

@@ -43,6 +43,11 @@ pub(crate) trait Source {
     /// Says how many events are expected between two samples of `counter`, which runs.
     fn expect_spacing(&mut self, _counter: CounterId, _events: u64) {}
 
+    /// Whether an overflow that is due will get a kick of its own, at one of its events.
+    fn kicks_at_events(&self) -> bool {
+        false
+    }
+
     /// The top-down totals behind fixed counter 3, if the source measures them.
     fn topdown(&mut self) -> Option<Topdown> {
         None

@@ -42,6 +42,10 @@ static GUEST: Suite = Suite::new("hardware", |plan| {
             "miss",
             "perf record -e cache-misses:upp -d -c 10000000 hot 5",
         )
+        .case(
+            "two",
+            "perf record -e cycles:u,branches:u -c 2000000 hot 1 3000000",
+        )
         .case("storm", "perf record -e cycles:u -c 1 hot 1")
         .case(
             "topdown",
@@ -69,6 +73,15 @@ fn every_generic_event_counts() {
 #[test]
 fn overflows_give_a_true_profile() {
     assert_hot_ranking(&GUEST.passed("record").recording().samples());
+}
+
+#[test]
+fn two_events_that_wait_for_their_own_kicks_both_get_samples() {
+    let events = GUEST.passed("two").recording().fields("event");
+    for name in ["cycles", "branches"] {
+        let samples = events.iter().filter(|event| event.contains(name)).count();
+        assert!(samples >= 3, "{samples} of {} are {name}", events.len());
+    }
 }
 
 #[test]

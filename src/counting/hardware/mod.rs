@@ -308,6 +308,10 @@ impl<C: HostCounter> Source for Hardware<C> {
         self.counters[id.index()].spacing = events;
     }
 
+    fn kicks_at_events(&self) -> bool {
+        true
+    }
+
     fn topdown(&mut self) -> Option<Topdown> {
         let id = CounterId::fixed(3)?;
         Some(self.pool.totals(id))
