@@ -182,11 +182,9 @@ impl Rig {
 
     /// Lets the time pass after which the source asks again for what it lacks.
     fn retry(&mut self) {
-        for _ in 0..2 {
-            self.now += RETRY;
-            self.source.exited(self.now);
-            self.source.kicked(Ring::User);
-            self.source.entering(self.now, false).unwrap();
-        }
+        self.now += RETRY;
+        self.source.exited(self.now);
+        self.source.kicked(Ring::User);
+        self.source.entering(self.now, false).unwrap();
     }
 }
