@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 #
-# Fetches Debian 13's rr and its source of Lua into the working folder, from the mirror that apt uses.
-# bin/rr then runs on any release, and lua/ has the source.
+# Fetches Debian 13's rr and PAPI and its source of Lua into the working folder, from the mirror that apt
+# uses. The programs in bin/ then run on any release, root/ has the packages and lua/ the source.
 
 set -eu -o pipefail
 key=$(realpath "$(dirname "$0")/../cli/src/assets/debian-13-archive-key.gpg")
@@ -19,7 +19,7 @@ apt=(apt-get -qq -o Debug::NoLocking=true -o APT::Sandbox::User=root -o Acquire:
     -o "Dir::State::Lists=$PWD/lists" -o Dir::State::status=/dev/null
     -o "Dir::Cache=$PWD" -o "Dir::Cache::Archives=$PWD/debs")
 "${apt[@]}" update
-"${apt[@]}" install --download-only --no-install-recommends rr
+"${apt[@]}" install --download-only --no-install-recommends libpapi-dev papi-tools rr
 "${apt[@]}" source --download-only lua5.4
 
 for deb in debs/*.deb; do
@@ -28,9 +28,7 @@ done
 tar -xf lua5.4_*.orig.tar.gz -C lua --strip-components=1
 
 libraries=$PWD/root/usr/lib/x86_64-linux-gnu
-cat >bin/rr <<END
-#!/bin/sh
-exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" \\
-    "$PWD/root/usr/bin/rr" --resource-path "$PWD/root/usr/" "\$@"
-END
-chmod +x bin/rr
+loader="exec '$libraries/ld-linux-x86-64.so.2' --library-path '$libraries'"
+printf '#!/bin/sh\n%s "$@"\n' "$loader '$PWD/root/usr/bin/papi_avail'" >bin/papi_avail
+printf '#!/bin/sh\n%s "$@"\n' "$loader '$PWD/root/usr/bin/rr' --resource-path '$PWD/root/usr/'" >bin/rr
+chmod +x bin/*

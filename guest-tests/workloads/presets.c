@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-// Counts a loop with each PAPI preset in its arguments. It prints the preset, the events in ROUNDS
-// rounds by RDPMC and by read(2), and the calls of read(2) that each way has made.
+// Counts a loop with each PAPI preset in its arguments. It prints the preset, and then for RDPMC and
+// for read(2) the events in ROUNDS rounds and the calls of read(2) that were made.
 //
 // A round has 12 instructions, of which 4 load and 2 store. It has 3 unconditional branches and 3
 // conditional ones, of which 1 is taken.
 
+#define _GNU_SOURCE
 #include <err.h>
-#include <limits.h>
 #include <papi.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
-enum { ROUNDS = 10000, TRIES = 3 };
+enum { ROUNDS = 10000 };
 
 static void check(int status)
 {
@@ -30,19 +31,28 @@ static void loop(long rounds)
                  : "+r"(rounds), "+m"(word) : : "rax", "cc");
 }
 
-// The events of the loop, and of PAPI's own code around it. That takes more if the task is switched
-// out during a reading, as it then reads again.
+static long switches(void)
+{
+    struct rusage usage;
+
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw + usage.ru_nivcsw;
+}
+
+// The events of the loop, and of PAPI's own code around it. That code reads a counter again if the
+// task was switched out, so such a try does not count.
 static __attribute__((noinline)) long long measure(int set, long rounds)
 {
-    long long before, after, least = LLONG_MAX;
+    long long before, after;
+    long earlier;
 
-    for (int try = 0; try < TRIES; try++) {
+    do {
+        earlier = switches();
         check(PAPI_read(set, &before));
         loop(rounds);
         check(PAPI_read(set, &after));
-        least = after - before < least ? after - before : least;
-    }
-    return least;
+    } while (switches() != earlier);
+    return after - before;
 }
 
 // This process's calls of read(2) so far. Asking takes one.
@@ -70,6 +80,8 @@ static void count(const char *preset, int inherit)
     check(PAPI_add_named_event(set, preset));
     long earlier = reads() + 1;
     check(PAPI_start(set));
+    // The first reading also binds PAPI's symbols.
+    measure(set, 1);
     long long events = measure(set, 2 * ROUNDS) - measure(set, ROUNDS);
     check(PAPI_stop(set, &total));
     printf(" %lld %ld", events, reads() - earlier);

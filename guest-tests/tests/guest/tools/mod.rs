@@ -6,6 +6,7 @@ mod autofdo;
 mod bolt;
 pub mod own_events;
 mod papi;
+mod perf_test;
 mod rr;
 
 use std::os::unix::fs::symlink;
@@ -18,7 +19,7 @@ use vm_pmu_guest_tests::{Output, Run, read_text, repository, scratch, shell, vm_
 
 const SECONDS_PER_SCRIPT: u64 = 900;
 
-/// A folder with Debian 13's rr in `bin`, and its source of Lua in `lua`.
+/// A folder with Debian 13's rr, PAPI and source of Lua.
 static TRIXIE: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = scratch("tools-trixie");
     let script = repository().join("guest-tests/fetch-trixie.sh");
@@ -26,11 +27,16 @@ static TRIXIE: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// The blocks of commands under a heading of the page.
-fn documented<const N: usize>(heading: &str) -> [String; N] {
+/// The text under a heading of the page.
+fn section(heading: &str) -> String {
     let page = read_text(repository().join("docs/tools.md"));
     let (_, rest) = page.split_once(&format!("# {heading}\n")).expect(heading);
-    let section = rest.split("\n#").next().unwrap();
+    rest.split("\n#").next().unwrap().to_owned()
+}
+
+/// The blocks of commands there.
+fn documented<const N: usize>(heading: &str) -> [String; N] {
+    let section = section(heading);
     let blocks = section.split("```sh\n").skip(1);
     let blocks = blocks.map(|block| block.split("```").next().unwrap().to_owned());
     Vec::from_iter(blocks).try_into().expect(heading)
@@ -50,6 +56,13 @@ impl Folder {
         let system = env::var_os("PATH").unwrap();
         let path = [bin].into_iter().chain(env::split_paths(&system)).collect();
         Self { name, dir, path }
+    }
+
+    /// One where rr and `papi_avail` are Debian 13's.
+    fn with_trixie(name: &'static str) -> Self {
+        let mut folder = Self::new(name);
+        folder.path.insert(0, TRIXIE.join("bin"));
+        folder
     }
 
     fn add(&self, file: &Path) {

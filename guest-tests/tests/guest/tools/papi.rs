@@ -4,7 +4,7 @@
 
 use vm_pmu_guest_tests::workload_source;
 
-use super::{Folder, documented};
+use super::{Folder, TRIXIE, documented};
 
 const ROUNDS: u64 = 10_000;
 /// The presets that `exact` measures, and their events in one round.
@@ -22,15 +22,14 @@ const KNOWN: [(&str, u64); 11] = [
     ("PAPI_BR_NTK", 2),
 ];
 
-fn assert_known_counts(name: &'static str, model: &str) {
-    let (folder, [commands]) = (Folder::new(name), documented("PAPI"));
+/// Runs `commands` on `presets.c`, for the presets that are `known`.
+fn assert_counts(folder: &Folder, step: &str, commands: &str, known: &[(&str, u64)]) {
     folder.add(&workload_source("presets"));
-    let presets = KNOWN.map(|(preset, _)| preset).join(" ");
-    let commands = commands.replace("--model icx", &format!("--model {model}"));
-    let output = folder.run("all", &format!("export INPUT='{presets}'\n{commands}"));
+    let presets = Vec::from_iter(known.iter().map(|(preset, _)| *preset)).join(" ");
+    let output = folder.run(step, &format!("export INPUT='{presets}'\n{commands}"));
     let text = output.success().stdout_text();
 
-    for (preset, events) in KNOWN {
+    for &(preset, events) in known {
         let lines = text
             .lines()
             .map(|line| Vec::from_iter(line.split_whitespace()));
@@ -48,5 +47,26 @@ fn assert_known_counts(name: &'static str, model: &str) {
 
 #[test]
 fn presets_give_the_known_counts_by_rdpmc_and_by_read() {
-    assert_known_counts("papi-icx", "icx");
+    let [commands] = documented("PAPI");
+    assert_counts(&Folder::new("papi"), "icx", &commands, &KNOWN);
+}
+
+#[test]
+#[ignore = "long"]
+fn so_they_do_on_the_models_that_papi_7_1_adds() {
+    let (folder, [commands]) = (Folder::with_trixie("papi-7.1"), documented("PAPI"));
+    let usr = TRIXIE.join("root/usr").display().to_string();
+    let lib = format!("{usr}/lib/x86_64-linux-gnu");
+    let flags = format!(
+        "-I{usr}/include -I{usr}/include/x86_64-linux-gnu {lib}/libpapi.so \
+         -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,{lib},-I{lib}/ld-linux-x86-64.so.2"
+    );
+    let commands = commands.replace("-lpapi", &flags);
+    let on_amd = |(preset, _): &(&str, u64)| preset.contains("_BR_") || preset.contains("_TOT_");
+    for (model, known) in [
+        ("spr", KNOWN.to_vec()),
+        ("zen4", KNOWN.into_iter().filter(on_amd).collect()),
+    ] {
+        assert_counts(&folder, model, &commands.replace("icx", model), &known);
+    }
 }

@@ -6,7 +6,7 @@ use std::fs;
 
 use vm_pmu_guest_tests::workload_source;
 
-use super::{Folder, TRIXIE, documented};
+use super::{Folder, documented};
 
 /// Builds `racy`, records it in one guest and replays it in another.
 fn record_and_replay(folder: &Folder) {
@@ -21,13 +21,6 @@ fn record_and_replay(folder: &Folder) {
     assert_eq!(recorded, replayed);
 }
 
-/// A folder whose rr is Debian 13's.
-fn with_recent_rr(name: &'static str) -> Folder {
-    let mut folder = Folder::new(name);
-    folder.path.insert(0, TRIXIE.join("bin"));
-    folder
-}
-
 #[test]
 fn threads_and_signals_replay_in_another_boot() {
     record_and_replay(&Folder::new("rr"));
@@ -36,7 +29,7 @@ fn threads_and_signals_replay_in_another_boot() {
 #[test]
 #[ignore = "long"]
 fn gdb_runs_backwards_to_a_watchpoint() {
-    let (folder, [_, debug]) = (with_recent_rr("rr-gdb"), documented("rr"));
+    let (folder, [_, debug]) = (Folder::with_trixie("rr-gdb"), documented("rr"));
     record_and_replay(&folder);
     let text = folder.run("gdb", &debug).success().stdout_text();
     // Backwards, the last signal that the program counts takes its count from 4 to 3.
@@ -59,7 +52,7 @@ print(hash('salted'), sum(byte * byte for byte in os.urandom(100_000)), time.tim
 #[test]
 #[ignore = "long"]
 fn a_pipeline_and_python_replay() {
-    let folder = with_recent_rr("rr-programs");
+    let folder = Folder::with_trixie("rr-programs");
     fs::write(folder.dir.join("pipeline.sh"), PIPELINE).unwrap();
     fs::write(folder.dir.join("salted.py"), PYTHON).unwrap();
     let script = "vm-pmu run --model spr --counters exact -- sh -ec '
@@ -79,7 +72,7 @@ fn a_pipeline_and_python_replay() {
 #[test]
 #[ignore = "long"]
 fn a_guest_that_rr_cannot_use_is_explained() {
-    let folder = with_recent_rr("rr-refused");
+    let folder = Folder::with_trixie("rr-refused");
     for (step, options) in [
         ("model", "--counters exact"),
         ("source", "--model icx --counters clock"),
