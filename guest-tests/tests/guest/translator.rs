@@ -2,6 +2,8 @@
 
 //! A program that runs as a copy behaves as it does natively, and has the counts that the tracer gives.
 
+mod workloads;
+
 use std::process::Command;
 
 use vm_pmu_guest_tests::{
