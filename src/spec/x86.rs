@@ -3,6 +3,7 @@
 //! The parts of the x86-64 architecture that are not the PMU's (Intel SDM, volume 3A).
 
 pub(crate) const PAGE_SIZE: u64 = 4096;
+pub(crate) const LARGE_PAGE: u64 = 512 * PAGE_SIZE;
 pub(crate) const MAX_INSTRUCTION_LEN: usize = 15;
 
 pub(crate) const CR0_EM: u64 = 1 << 2;

@@ -7,12 +7,12 @@
 
 use zerocopy::IntoBytes;
 
-use super::memory::{LARGE_PAGE, Part, SPACE_SIZE};
+use super::memory::{Part, SPACE_SIZE};
 use crate::guest::{Cpu, Descriptor, Detour, Physical, Table};
 use crate::sample::{Registers, Ring};
 use crate::spec::x86::{
-    CR4_LA57, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_DIRTY, PTE_LARGE, PTE_PRESENT, PTE_USER,
-    PTE_WRITABLE, RFLAGS_IF, RFLAGS_RF, RSP, VECTOR_PF,
+    CR4_LA57, LARGE_PAGE, PAGE_SIZE, PTE_ACCESSED, PTE_ADDRESS, PTE_DIRTY, PTE_LARGE, PTE_PRESENT,
+    PTE_USER, PTE_WRITABLE, RFLAGS_IF, RFLAGS_RF, RSP, VECTOR_PF,
 };
 
 /// The linear address of offset 0. Any instruction reaches the top 2 GiB without a register.

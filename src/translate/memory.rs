@@ -12,9 +12,9 @@ use vm_memory::{
 };
 
 use super::images::Witnesses;
+use crate::spec::x86::LARGE_PAGE;
 use crate::sys::{discard, keep_pages_small};
 
-pub(super) const LARGE_PAGE: u64 = 2 << 20;
 /// The address spaces that one vCPU keeps a copy of, and the bytes for each.
 pub(super) const SPACES: usize = 16;
 pub(super) const SPACE_SIZE: u64 = 32 << 20;

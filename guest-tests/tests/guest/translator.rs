@@ -14,6 +14,8 @@ use vm_pmu_guest_tests::{
 use crate::models::{RECORD, SPR_EXACT_ONCE};
 
 const STAT: &str = "perf stat -x ';' -e instructions:u";
+/// The events on which the translator and the tracer are compared.
+const EVENTS: &str = "instructions:u,branches:u,r11c4:u,r20c4:u,r02c4:u,r81d0:u,r82d0:u";
 const LIBM: &str = "/lib/x86_64-linux-gnu/libm.so.6";
 const PERIOD: u64 = 1_000_003;
 const ROUNDS: [u64; 2] = [10_000_000, 30_000_000];
@@ -153,13 +155,12 @@ fn signals_and_forks_see_nothing_of_the_copy_under_page_table_isolation() {
 #[ignore = "long"]
 fn the_translator_and_the_tracer_agree_on_real_programs() {
     fn guest(plan: Plan) -> Plan {
-        let events = "instructions:u,branches:u,r11c4:u,r20c4:u,r02c4:u,r81d0:u,r82d0:u";
         let plan = plan.options(["--counters", "exact", "--model", "spr", "--copy", TEXTS]);
         TEXT_PROGRAMS
             .into_iter()
             .fold(plan, |plan, (name, arguments, _)| {
                 let stat =
-                    format!("perf stat -x ';' -e {events} /bin/busybox {name} {arguments} text");
+                    format!("perf stat -x ';' -e {EVENTS} /bin/busybox {name} {arguments} text");
                 plan.case(
                     name,
                     format!("head -c 2000 {TEXTS}/Apache-2.0 >text; {stat}"),

@@ -6,11 +6,10 @@ use std::fs;
 
 use vm_pmu_guest_tests::{Plan, Suite, workload_source};
 
-use super::LIBM;
+use super::{EVENTS, LIBM};
 use crate::models::{RECORD, UNDISTURBED};
 
 const PERIOD: u64 = 251;
-const EVENTS: &str = "instructions:u,branches:u,r11c4:u,r20c4:u,r02c4:u,r81d0:u,r82d0:u";
 
 /// Each workload that runs the same instructions every time, with its arguments.
 const WHOLE: &[&str] = &[

@@ -10,11 +10,10 @@ use vm_memory::GuestMemory;
 use super::super::execute::{Execution, Machine};
 use super::super::op::{Action, Repeat, Stop, Text};
 use crate::guest::{Access, Linear, PageFrame, Paging};
-use crate::spec::x86::{PAGE_SIZE, RAX, RCX, RDI, RFLAGS_DF, RSI};
+use crate::spec::x86::{LARGE_PAGE, PAGE_SIZE, RAX, RCX, RDI, RFLAGS_DF, RSI};
 
 const TLB_ENTRIES: usize = 64;
 const LARGE_ENTRIES: usize = 16;
-const LARGE_PAGE: u64 = 512 * PAGE_SIZE;
 /// The most frames that a run writes to, and the most that it executes.
 const MOST_FRAMES: usize = 64;
 
