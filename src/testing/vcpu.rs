@@ -59,13 +59,24 @@ impl FakeVcpu {
     }
 
     pub(crate) fn map_to(&mut self, page: u64, frame: u64, flags: u64) {
+        self.set_entry(page, 12, frame | flags);
+    }
+
+    /// The same for a page of 2 MiB.
+    #[cfg(all(test, feature = "tracer"))]
+    pub(crate) fn map_large(&mut self, page: u64, frame: u64, flags: u64) {
+        self.set_entry(page, 21, frame | flags | crate::spec::x86::PTE_LARGE);
+    }
+
+    /// Makes `leaf` the entry for a page of `page_bits` address bits.
+    fn set_entry(&mut self, page: u64, page_bits: u32, leaf: u64) {
         let mut table = self.cpu.paging.cr3;
-        for shift in [39, 30, 21, 12] {
+        for shift in (page_bits..=39).rev().step_by(9) {
             let slot = table + (page >> shift & 0x1ff) * 8;
             let mut bytes = [0; 8];
             self.physical().read(slot, &mut bytes).unwrap();
             let entry = match u64::from_le_bytes(bytes) {
-                _ if shift == 12 => frame | flags | PTE_PRESENT,
+                _ if shift == page_bits => leaf | PTE_PRESENT,
                 0 => self.allocate() | PTE_PRESENT | PTE_WRITABLE | PTE_USER | PTE_ACCESSED,
                 entry => entry,
             };

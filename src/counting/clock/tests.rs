@@ -106,3 +106,17 @@ fn a_guest_that_starts_a_counter_is_not_taken_for_idle() {
     clock.overflow_at(CounterId::IBS_OP, Some(1));
     assert_eq!(clock.patience, 0);
 }
+
+#[test]
+fn a_pacer_that_would_fire_early_is_left_to_the_next_timer_tick() {
+    let (mut clock, start) = (sampling(), Instant::now());
+    // The guest wants its kick 100 ms after each tick, so the pacer is soon too early.
+    let mut restart = |millis| {
+        clock.arm(start + millis * MS, 100_000_000).unwrap();
+        (clock.armed.unwrap() - start).as_millis() - 104
+    };
+    // It is set until the ticks are known, and again before it would fire.
+    assert_eq!([0, 4, 8, 12].map(&mut restart), [0, 4, 4, 4]);
+    assert!((4..=25).all(|tick| restart(4 * tick) == 4));
+    assert_eq!(restart(104), 104);
+}

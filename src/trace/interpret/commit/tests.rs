@@ -11,7 +11,7 @@ use super::fuzz::Refuser;
 use super::*;
 use crate::guest::{Access, Vcpu};
 use crate::spec::x86::{
-    PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_USER, PTE_WRITABLE, RDI, RFLAGS_DF, RSI,
+    LARGE_PAGE, PAGE_SIZE, PTE_ACCESSED, PTE_DIRTY, PTE_USER, PTE_WRITABLE, RDI, RFLAGS_DF, RSI,
 };
 use crate::testing::machine::{KERNEL_CODE, KERNEL_DATA, machine};
 use crate::testing::vcpu::FakeVcpu;
@@ -113,6 +113,29 @@ fn it_touches_only_kernel_ram_that_is_marked_already() {
     let mut astride = with(MARKED);
     astride.cpu.registers.general[RDI] = DATA - 4;
     assert_eq!(steps(astride), 1);
+}
+
+#[test]
+fn each_address_in_a_large_page_keeps_its_offset_and_its_permissions() {
+    const PAGE: u64 = KERNEL_CODE + LARGE_PAGE;
+    // The executor remembers this one in the same place.
+    const OTHER: u64 = PAGE + 16 * LARGE_PAGE;
+    let with = |flags, target| {
+        let load_from_rdi = &[0x48, 0x8b, 0x17];
+        let mut vcpu = vcpu(&[LOAD_FROM_RSI, load_from_rdi, STORE_TO_RDI], MARKED);
+        vcpu.map_large(PAGE, 2 * LARGE_PAGE, flags);
+        vcpu.map_large(OTHER, 4 * LARGE_PAGE, flags);
+        vcpu.cpu.registers.general[RSI..=RDI].copy_from_slice(&[PAGE + 0x5008, target]);
+        vcpu.poke(PAGE + 0x5008, &[1]);
+        vcpu.poke(target, &[2]);
+        let steps = Executor::new().run(&mut vcpu.cpu, &vcpu.memory, &mut Refuser);
+        let stored: u64 = (vcpu.memory.read_obj(GuestAddress(physical(&vcpu, target)))).unwrap();
+        (steps, vcpu.cpu.registers.general[RDX], stored)
+    };
+    for target in [PAGE + 0x1f_f010, OTHER + 0x5008] {
+        assert_eq!(with(MARKED, target), (3, 2, 1));
+        assert_eq!(with(MARKED & !PTE_DIRTY, target), (2, 2, 2));
+    }
 }
 
 #[test]
