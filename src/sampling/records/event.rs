@@ -98,7 +98,9 @@ pub(crate) struct SamplingEvent {
 
 impl SamplingEvent {
     pub(crate) fn open(samplers: &HostSamplers, spec: EventSpec, pages: usize) -> io::Result<Self> {
-        let thread = samplers.stand_in.unwrap_or(0);
+        let thread = 0;
+        #[cfg(test)]
+        let thread = samplers.stand_in.unwrap_or(thread);
         let leader = spec.leader_attr().map(|a| PerfEvent::open(a, thread, None));
         let leader = leader.transpose()?;
         let event = PerfEvent::open(spec.attr(), thread, leader.as_ref())?;
@@ -142,8 +144,12 @@ impl SamplingEvent {
         let whole = self.ring.drain(|record| {
             stats.records_lost = stats.records_lost.saturating_add(record.lost());
             throttled |= record.header.kind == PERF_RECORD_THROTTLE;
-            if let Some(mut host) = layout.parse(record) {
-                host.in_guest |= self.samplers.stand_in.is_some();
+            if let Some(host) = layout.parse(record) {
+                #[cfg(test)]
+                let host = HostSample {
+                    in_guest: host.in_guest || self.samplers.stand_in.is_some(),
+                    ..host
+                };
                 match interpret(self.spec.sampler, host, self.samplers.errata) {
                     Some(sample) => visit(sample),
                     None => stats.records_withheld += 1,

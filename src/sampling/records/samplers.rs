@@ -74,7 +74,8 @@ pub(crate) struct HostSamplers {
     loads: Option<u64>,
     loads_leader: Option<u64>,
     stores: Option<u64>,
-    /// In tests, the process whose own code is sampled in place of this thread's guest.
+    /// The process whose own code is sampled in place of this thread's guest.
+    #[cfg(test)]
     pub(super) stand_in: Option<libc::pid_t>,
 }
 
@@ -101,6 +102,7 @@ impl HostSamplers {
             loads: event("mem-loads"),
             loads_leader: event("mem-loads-aux"),
             stores: event("mem-stores"),
+            #[cfg(test)]
             stand_in: None,
         }
     }
@@ -168,7 +170,6 @@ impl HostSamplers {
 
 #[cfg(test)]
 impl HostSamplers {
-    #[cfg(test)]
     pub(super) fn with_software_ibs() -> Self {
         Self {
             ibs: Some(perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE),
