@@ -20,7 +20,6 @@ export PERF_EXEC_PATH=${PERF_EXEC_PATH:-$scripts}
 
 default_cases='Sample parsing
 User space counter
-Number of exit events of a simple workload
 Use a dummy software event to keep tracking
 Perf time to TSC
 Event groups
