@@ -120,6 +120,10 @@ impl Device {
                 if std::mem::replace(self.controls.slot(control), value) != value {
                     self.refresh_after(control, source);
                 }
+                // Linux writes this when it opens its first event, so all earlier profiles are over.
+                if control == Control::DsArea {
+                    (self.counters.iter_mut()).for_each(|counter| counter.end_profile(source));
+                }
             }
             Register::StatusClear(writable) if value & !writable == 0 => {
                 let seen = value & !global_bits(self.deferred(source));

@@ -158,6 +158,13 @@ impl Backlog {
         (events / self.period).max(1)
     }
 
+    /// Goes back to serving every period. Returns the periods that were held back, except those of
+    /// the last `overrun` events, whose overflow is still due.
+    pub(super) fn end_stride(&mut self, overrun: u64) -> u64 {
+        (self.stride, self.fraction) = (None, 0);
+        std::mem::take(&mut self.events).saturating_sub(overrun) / self.period
+    }
+
     /// The periods that are lost with an overflow that the guest wipes out. Under a stride none
     /// is, as the next sample accounts for them.
     pub(super) fn cancel(&mut self, overrun: u64) -> u64 {

@@ -147,6 +147,17 @@ impl Counter {
         self.arm(source);
     }
 
+    /// Drops the periods that a stride has held back, so that no later profile gets records for them.
+    pub(super) fn end_profile(&mut self, source: &mut dyn Source) {
+        if self.backlog.skips_periods() {
+            self.sync(source);
+            let overrun = self.progress.due.map_or(0, |due| due.overrun);
+            let lost = self.backlog.end_stride(overrun);
+            self.drop_samples(lost);
+            self.arm(source);
+        }
+    }
+
     pub(super) fn take_dropped(&mut self) -> u64 {
         std::mem::take(&mut self.dropped)
     }

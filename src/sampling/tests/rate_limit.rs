@@ -98,6 +98,22 @@ fn a_precise_profile_of_cycles_adds_up() {
     assert!(outcome.seen.abs_diff(outcome.periods) <= outcome.periods / 100);
 }
 
+#[test]
+fn a_profile_gets_no_records_for_the_periods_of_the_one_before() {
+    const PERIOD: u64 = 100_000;
+    let mut guest = guest(true);
+    profile(&mut guest, CYCLES, PERIOD);
+    guest.device.take_tally();
+    guest.run(10 * PERIOD);
+    // Linux restarts the counter itself if each record is to interrupt.
+    guest.start(CYCLES, PERIOD);
+    guest.poke(DS + 0x40, &[0]);
+    let periods = guest.run_to_kick() / PERIOD;
+    assert_eq!(guest.drain().len() as u64, periods);
+    let dropped = guest.device.take_tally().dropped;
+    assert!((10..=11).contains(&dropped), "{dropped}");
+}
+
 /// A profile's shares are right only if each sample stands for the same time.
 #[test]
 fn the_guest_runs_five_times_as_long_as_its_samples_take_and_steadily() {
