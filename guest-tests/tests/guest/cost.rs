@@ -66,7 +66,9 @@ const QUICK: &[&str] = &["sort"];
 const SLOW: &[&str] = &["awk", "gzip", "bzip2"];
 
 static EXACT: Suite = Suite::new("cheap-exact", |plan| {
-    let count = measure_programs("perf stat -e instructions:u --", Some(2000));
+    // Other tasks wake by the wall clock, so a slow host would have more exits for their switches.
+    let profiler = format!("{UNDISTURBED} perf stat -e instructions:u --");
+    let count = measure_programs(&profiler, Some(2000));
     repeatable(traced(plan), QUICK, 200)
         .case("count", count)
         .case(
